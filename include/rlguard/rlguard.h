@@ -1,0 +1,10 @@
+// The whole public API. `rlguard/format.h` adds fmt support.
+#pragma once
+
+#include "rlguard/health.h"
+#include "rlguard/log_ratio.h"
+#include "rlguard/losses.h"
+#include "rlguard/normalize.h"
+#include "rlguard/running_stats.h"
+#include "rlguard/statistics.h"
+#include "rlguard/temperature.h"

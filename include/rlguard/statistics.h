@@ -1,0 +1,42 @@
+#pragma once
+
+#include "rlguard/types.h"
+
+namespace rlguard {
+
+struct StatsOptions {
+  std::optional<int64_t> dim = std::nullopt;  ///< `std::nullopt`: over all positions.
+  double correction = 1;
+  std::string on_nonfinite = "skip";
+};
+
+/// Every field is 0 where nothing was used. `sum`, `mean`, `var` and `std` are differentiable.
+struct Stats {
+  at::Tensor count;  ///< int64.
+  at::Tensor sum;
+  at::Tensor mean;
+  at::Tensor var;  ///< 0 unless count > correction.
+  at::Tensor std;
+  at::Tensor min;
+  at::Tensor max;
+  Health health;
+};
+
+/// Statistics of the used positions, from one read of the data.
+RLGUARD_API Stats masked_stats(const at::Tensor& x, const Mask& mask = {},
+                               const StatsOptions& options = {});
+
+struct MeanOptions {
+  std::optional<int64_t> dim = std::nullopt;  ///< `std::nullopt`: over all positions.
+  std::string on_nonfinite = "skip";
+};
+
+/// The mean of the used positions, or 0 if there is none. Differentiable.
+RLGUARD_API Reduced masked_mean(const at::Tensor& x, const Mask& mask = {},
+                                const MeanOptions& options = {});
+
+/// The correlation over all used positions; 0 where either side is constant. Differentiable.
+RLGUARD_API Reduced pearson(const at::Tensor& x, const at::Tensor& y, const Mask& mask = {},
+                            const GuardOptions& options = {});
+
+}  // namespace rlguard

@@ -1,0 +1,65 @@
+// Arguments and results that several families of operations share.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "rlguard/export.h"
+#include "rlguard/health.h"
+
+namespace rlguard {
+
+/// Bool, integer or floating; nonzero keeps. It has as many dimensions as the data, and those of
+/// size 1 broadcast. `{}` or an undefined tensor keeps everything.
+using Mask = std::optional<at::Tensor>;
+
+/// A plain number, or a tensor that is read on the device. Empty by default.
+class NumberOrTensor {
+ public:
+  NumberOrTensor() = default;
+  NumberOrTensor(std::nullopt_t /*none*/) {}
+  NumberOrTensor(double number) : value_(number) {}
+  NumberOrTensor(at::Tensor tensor) : value_(std::move(tensor)) {}
+
+  std::optional<double> number() const { return get<double>(); }
+  std::optional<at::Tensor> tensor() const { return get<at::Tensor>(); }
+
+ private:
+  template <class T>
+  std::optional<T> get() const {
+    const T* held = std::get_if<T>(&value_);
+    return held != nullptr ? std::optional<T>(*held) : std::nullopt;
+  }
+
+  std::variant<std::monostate, double, at::Tensor> value_;
+};
+
+/// The options of an operation that has only the policy: "skip", "skip_row", "propagate", "raise".
+struct GuardOptions {
+  std::string on_nonfinite = "skip";
+};
+
+/// A value per position.
+struct Guarded {
+  at::Tensor value;
+  at::Tensor valid;  ///< Bool: the positions that were used.
+  Health health;
+};
+
+/// A value that many positions were reduced to.
+struct Reduced {
+  at::Tensor value;
+  Health health;
+};
+
+/// 0-dim tensors by name, with no gradient.
+using Metrics = std::map<std::string, at::Tensor>;
+
+/// The metrics as plain numbers for a logger, from one device-to-host copy.
+RLGUARD_API std::map<std::string, double> to_numbers(const Metrics& metrics);
+
+}  // namespace rlguard

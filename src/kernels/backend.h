@@ -1,0 +1,43 @@
+// The interface of the back ends that work on raw pointers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "rlguard/export.h"
+
+namespace rlguard::kernels {
+
+struct Launch;
+
+/// What a kernel borrows from the framework that called it.
+class Services {
+ public:
+  Services() = default;
+  Services(const Services&) = delete;
+  Services& operator=(const Services&) = delete;
+  virtual ~Services() = default;
+
+  /// Calls `body(begin, end)` on disjoint ranges that cover [0, count), on any threads.
+  virtual void parallel_for(int64_t count, const std::function<void(int64_t, int64_t)>& body) = 0;
+  /// Memory on the operands' device, valid for all work that is queued during this launch.
+  virtual void* scratch(size_t bytes) = 0;
+  /// The operands' current CUDA stream.
+  virtual void* stream() = 0;
+};
+
+struct Backend {
+  const char* name;
+  void (*run)(const Launch&, Services&);
+};
+
+/// One back end for each instruction set that this build has and this machine runs, best first.
+RLGUARD_API std::vector<Backend> cpu_backends();
+
+/// Null if this build has no CUDA kernels.
+RLGUARD_API const Backend* cuda_backend();
+
+}  // namespace rlguard::kernels
