@@ -32,6 +32,9 @@ class RLGUARD_API RunningStats {
   using StateDict = std::map<std::string, at::Tensor>;
 
   explicit RunningStats(at::IntArrayRef shape = {}, const RunningStatsOptions& options = {});
+  explicit RunningStats(std::initializer_list<int64_t> shape,
+                        const RunningStatsOptions& options = {})
+      : RunningStats(at::IntArrayRef(shape), options) {}
   RunningStats(const RunningStats& other);
   RunningStats& operator=(const RunningStats& other);
   RunningStats(RunningStats&&) = default;

@@ -14,8 +14,6 @@ class RLGUARD_API ScopedBackend {
   ScopedBackend& operator=(const ScopedBackend&) = delete;
   ~ScopedBackend();
 
-  /// The innermost one alive on this thread, if any.
-  static const ScopedBackend* current();
   const kernels::Backend* backend() const { return backend_; }
 
  private:

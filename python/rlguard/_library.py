@@ -1,0 +1,79 @@
+"""Loads the shared library, and calls its operators."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+class NonFiniteError(FloatingPointError):
+    """Raised under ``on_nonfinite="raise"``. The message names the argument and the index."""
+
+
+def _load() -> None:
+    installed = Path(__file__).parent / "lib" / "librlguard.so"
+    path = Path(os.environ.get("RLGUARD_LIBRARY", installed))
+    if not path.exists():
+        raise ImportError(
+            f"rlguard: {path} does not exist. Install the package with "
+            "`pip install --no-build-isolation .`, or point RLGUARD_LIBRARY at a built library."
+        )
+    torch.ops.load_library(str(path))  # type: ignore[no-untyped-call]
+
+
+_load()
+ops: Any = torch.ops.rlguard
+
+_PYTHON_TYPES: dict[str, tuple[type, str]] = {
+    "Tensor": (torch.Tensor, "a tensor"),
+    "float": (numbers.Real, "a number"),
+    "int": (numbers.Integral, "an integer"),
+    "bool": (bool, "a bool"),
+    "str": (str, "a string"),
+    "Generator": (torch.Generator, "a torch.Generator"),
+}
+
+
+def _find_type_error(op: Any, args: tuple[Any, ...], options: dict[str, Any]) -> TypeError | None:
+    """The dispatcher reports a wrong type as a RuntimeError about its schema."""
+    declared = op._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args, strict=False)) | options
+    for argument in declared:
+        value = given.get(argument.name)
+        type_name = str(argument.type)
+        if value is None and (type_name.startswith("Optional") or argument.name not in given):
+            continue
+        expected, text = _PYTHON_TYPES[type_name.removeprefix("Optional[").removesuffix("]")]
+        if not isinstance(value, expected):
+            operation = op._schema.name.removeprefix("rlguard::")
+            came = type(value).__name__
+            return TypeError(f"{operation}: {argument.name} must be {text}, but got {came}")
+    return None
+
+
+def _call_eagerly(op: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    try:
+        return op(*args, **options)
+    except RuntimeError as error:
+        if str(error).endswith("on_nonfinite is 'raise'"):
+            raise NonFiniteError(str(error)) from None
+        wrong_type = _find_type_error(op, args, options)
+        if wrong_type is not None:
+            raise wrong_type from None
+        raise
+
+
+def call(op: Any, *args: Any, **options: Any) -> Any:
+    """Calls one overload of an operator, and gives its errors their Python types."""
+    if not torch.compiler.is_compiling():
+        return _call_eagerly(op, args, options)
+    if options.get("on_nonfinite") == "raise":
+        # Outside the graph, where the error can be translated.
+        disable: Callable[..., Any] = torch.compiler.disable
+        return disable(_call_eagerly)(op, args, options)
+    return op(*args, **options)

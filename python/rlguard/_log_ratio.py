@@ -1,0 +1,21 @@
+"""The masked log-ratio."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from rlguard._library import call, ops
+from rlguard._results import Guarded, OnNonfinite, guarded
+
+
+def masked_log_ratio(
+    log_p: Tensor,
+    log_q: Tensor,
+    mask: Tensor | None = None,
+    *,
+    clamp: float | None = 20.0,
+    on_nonfinite: OnNonfinite = "skip",
+) -> Guarded:
+    """``log_p - log_q`` within ``±clamp``, and 0 where not used. Differentiable in both."""
+    op = ops.masked_log_ratio.default
+    return guarded(call(op, log_p, log_q, mask, clamp=clamp, on_nonfinite=on_nonfinite))

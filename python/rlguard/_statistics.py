@@ -1,0 +1,42 @@
+"""Statistics of the used positions."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from rlguard._health import Health
+from rlguard._library import call, ops
+from rlguard._results import OnNonfinite, Reduced, Stats, reduced
+
+
+def masked_stats(
+    x: Tensor,
+    mask: Tensor | None = None,
+    *,
+    dim: int | None = None,
+    correction: float = 1,
+    on_nonfinite: OnNonfinite = "skip",
+) -> Stats:
+    """Count, sum, mean, var, std, min and max from one read. The middle four are differentiable."""
+    total, mean, var, std, low, high, count, health = call(
+        ops.masked_stats.default, x, mask, dim=dim, correction=correction, on_nonfinite=on_nonfinite
+    )
+    return Stats(count, total, mean, var, std, low, high, Health(health))
+
+
+def masked_mean(
+    x: Tensor,
+    mask: Tensor | None = None,
+    *,
+    dim: int | None = None,
+    on_nonfinite: OnNonfinite = "skip",
+) -> Reduced:
+    """The mean of the used positions, or 0 if there is none. Differentiable."""
+    return reduced(call(ops.masked_mean.default, x, mask, dim=dim, on_nonfinite=on_nonfinite))
+
+
+def pearson(
+    x: Tensor, y: Tensor, mask: Tensor | None = None, *, on_nonfinite: OnNonfinite = "skip"
+) -> Reduced:
+    """The correlation over all used positions; 0 if either side is constant. Differentiable."""
+    return reduced(call(ops.pearson.default, x, y, mask, on_nonfinite=on_nonfinite))

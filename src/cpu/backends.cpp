@@ -1,0 +1,52 @@
+// Chooses among the instruction sets at run time.
+#include "cpu/driver.h"
+
+namespace rlguard {
+namespace cpu {
+
+#define RLGUARD_DECLARE_TARGET(name) \
+  namespace name {                   \
+  extern const Target kTarget;       \
+  }
+RLGUARD_DECLARE_TARGET(baseline)
+RLGUARD_DECLARE_TARGET(sse4)
+RLGUARD_DECLARE_TARGET(avx2)
+RLGUARD_DECLARE_TARGET(avx512)
+#undef RLGUARD_DECLARE_TARGET
+
+namespace {
+
+template <const Target& kTarget>
+void run_on(const Launch& launch, kernels::Services& services) {
+  run(kTarget, launch, services);
+}
+
+}  // namespace
+}  // namespace cpu
+
+std::vector<kernels::Backend> kernels::cpu_backends() {
+  std::vector<Backend> backends;
+  // Asking the compiler's runtime, not Highway's, keeps libhwy out of the link.
+#ifdef RLGUARD_HAS_avx512
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512cd")) {
+    backends.push_back({"avx512", cpu::run_on<cpu::avx512::kTarget>});
+  }
+#endif
+#ifdef RLGUARD_HAS_avx2
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+      __builtin_cpu_supports("bmi2")) {
+    backends.push_back({"avx2", cpu::run_on<cpu::avx2::kTarget>});
+  }
+#endif
+#ifdef RLGUARD_HAS_sse4
+  if (__builtin_cpu_supports("sse4.2")) {
+    backends.push_back({"sse4", cpu::run_on<cpu::sse4::kTarget>});
+  }
+#endif
+  backends.push_back({"baseline", cpu::run_on<cpu::baseline::kTarget>});
+  return backends;
+}
+
+}  // namespace rlguard

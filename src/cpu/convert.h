@@ -1,0 +1,136 @@
+// Reads and writes a line of any dtype and stride as contiguous values of the compute type.
+// The plain loops here are left to the compiler, which vectorises them for the target.
+#pragma once
+
+#include "cpu/half.h"
+#include "cpu/target.h"
+
+namespace rlguard::cpu::RLGUARD_TARGET {
+
+/// Values that are converted at a time when they need a stop on the way.
+inline constexpr int kBatch = 256;
+
+template <class Stored, class To, class Change>
+HWY_INLINE void gather(const Line& line, int begin, int count, To* HWY_RESTRICT to, Change change) {
+  const Stored* HWY_RESTRICT from = static_cast<const Stored*>(line.data);
+  const int64_t step = line.step;
+  if (line.order != nullptr) {
+    for (int i = 0; i < count; ++i) to[i] = change(from[line.order[begin + i] * step]);
+  } else if (step == 1) {
+    for (int i = 0; i < count; ++i) to[i] = change(from[begin + i]);
+  } else if (step == 0) {
+    const To value = change(*from);
+    for (int i = 0; i < count; ++i) to[i] = value;
+  } else {
+    from += begin * step;
+#pragma GCC unroll 4
+    for (int i = 0; i < count; ++i) to[i] = change(from[i * step]);
+  }
+}
+
+template <class Stored, class From, class Change>
+HWY_INLINE void scatter(const Line& line, int begin, int count, const From* HWY_RESTRICT from,
+                        Change change) {
+  Stored* HWY_RESTRICT to = static_cast<Stored*>(line.data);
+  const int64_t step = line.step;
+  if (line.order != nullptr) {
+    for (int i = 0; i < count; ++i) to[line.order[begin + i] * step] = change(from[i]);
+  } else if (step == 1) {
+    for (int i = 0; i < count; ++i) to[begin + i] = change(from[i]);
+  } else {
+    to += begin * step;
+#pragma GCC unroll 4
+    for (int i = 0; i < count; ++i) to[i * step] = change(from[i]);
+  }
+}
+
+template <class To>
+struct Cast {
+  template <class From>
+  HWY_INLINE To operator()(From x) const {
+    return static_cast<To>(x);
+  }
+};
+
+/// How many leading values of a line can be converted where they lie.
+template <class T>
+HWY_INLINE int whole_vectors(const Line& line, int count) {
+  const bool direct = std::is_same_v<T, float> && line.step == 1 && line.order == nullptr;
+  return direct ? count / kLanes<float> * kLanes<float> : 0;
+}
+
+template <class Half, class T>
+HWY_INLINE void read_half(const Line& line, int count, T* values) {
+  const int direct = whole_vectors<T>(line, count);
+  if constexpr (std::is_same_v<T, float>) {
+    const auto* from = static_cast<const uint16_t*>(line.data);
+    for (int i = 0; i < direct; i += kLanes<float>) Half::load(from + i).store(values + i);
+  }
+  for (int begin = direct; begin < count; begin += kBatch) {
+    const int size = std::min(kBatch, count - begin);
+    uint16_t bits[kBatch] = {};
+    float floats[kBatch];
+    gather<uint16_t>(line, begin, size, bits, Cast<uint16_t>());
+    for (int i = 0; i < size; i += kLanes<float>) Half::load(bits + i).store(floats + i);
+    for (int i = 0; i < size; ++i) values[begin + i] = floats[i];
+  }
+}
+
+template <class Half, class T>
+HWY_INLINE void write_half(const Line& line, int count, const T* values) {
+  const int direct = whole_vectors<T>(line, count);
+  if constexpr (std::is_same_v<T, float>) {
+    auto* to = static_cast<uint16_t*>(line.data);
+    for (int i = 0; i < direct; i += kLanes<float>) Half::store(Lanes<T>::load(values + i), to + i);
+  }
+  for (int begin = direct; begin < count; begin += kBatch) {
+    const int size = std::min(kBatch, count - begin);
+    float floats[kBatch] = {};
+    uint16_t bits[kBatch];
+    for (int i = 0; i < size; ++i) floats[i] = static_cast<float>(values[begin + i]);
+    for (int i = 0; i < size; i += kLanes<float>) {
+      Half::store(Lanes<float>::load(floats + i), bits + i);
+    }
+    scatter<uint16_t>(line, begin, size, bits, Cast<uint16_t>());
+  }
+}
+
+template <class T>
+void read(const Line& line, int count, T* values) {
+  kernels::visit_dtype(line.dtype, [&]<class Stored>(Stored) HWY_ATTR {
+    if constexpr (std::is_same_v<Stored, kernels::Float16Bits>) {
+      read_half<Float16>(line, count, values);
+    } else if constexpr (std::is_same_v<Stored, kernels::BFloat16Bits>) {
+      read_half<BFloat16>(line, count, values);
+    } else {
+      gather<Stored>(line, 0, count, values, Cast<T>());
+    }
+  });
+}
+
+/// A bool receives whether the value is positive.
+template <class T>
+void write(const Line& line, int count, const T* values) {
+  switch (line.dtype) {
+    case DType::kBool:
+      return scatter<uint8_t>(line, 0, count, values, [](T x) HWY_ATTR { return x > 0; });
+    case DType::kInt64:
+      return scatter<int64_t>(line, 0, count, values, Cast<int64_t>());
+    case DType::kFloat16:
+      return write_half<Float16>(line, count, values);
+    case DType::kBFloat16:
+      return write_half<BFloat16>(line, count, values);
+    case DType::kFloat32:
+      return scatter<float>(line, 0, count, values, Cast<float>());
+    default:
+      return scatter<double>(line, 0, count, values, Cast<double>());
+  }
+}
+
+inline void read_mask(const Line& line, int count, uint8_t* keep) {
+  kernels::visit_dtype(line.dtype, [&]<class Stored>(Stored) HWY_ATTR {
+    gather<Stored>(line, 0, count, keep, [](Stored x) HWY_ATTR { return kernels::is_nonzero(x); });
+  });
+}
+
+}  // namespace rlguard::cpu::RLGUARD_TARGET

@@ -1,0 +1,293 @@
+// The order of work on the CPU: scan rows, merge their parts, finish them or the pool, map.
+#include "cpu/driver.h"
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "cpu/sweeper.h"
+
+namespace rlguard::cpu {
+namespace {
+
+using kernels::Operand;
+using kernels::Tally;
+
+template <class T>
+struct Workspace {
+  TileBuffers<T> buffers;
+  alignas(64) Panel<T> panel;
+
+  /// Kept for each thread: it is too large for a stack, and too slow to allocate for small calls.
+  static Workspace& mine() {
+    thread_local const auto workspace = std::make_unique<Workspace>();
+    return *workspace;
+  }
+};
+
+/// Records that outlive a panel.
+class RecordTable {
+ public:
+  RecordTable(int fields, int64_t count)
+      : stride_(count + 2 * int64_t{kMaxLanes}), values_(fields * stride_) {}
+
+  Columns columns() { return {values_.data(), stride_}; }
+
+ private:
+  int64_t stride_;
+  std::vector<double> values_;
+};
+
+void copy_record(int fields, Columns from, int64_t from_slot, Columns to, int64_t to_slot) {
+  for (int field = 0; field < fields; ++field) to[field][to_slot] = from[field][from_slot];
+}
+
+/// Merges each of `groups` runs of `size` records pairwise, into slots 0 to groups - 1.
+/// With more than one group, `size` is a power of two.
+void fold(void (*halve)(Columns, int64_t), Columns records, int64_t groups, int64_t size) {
+  for (; size > 1; size = divide_up(size, 2)) {
+    for (int field = 0; size % 2 == 1 && field < math::kCountFields; ++field)
+      records[field][size] = 0;
+    halve(records, groups * divide_up(size, 2));
+  }
+}
+
+/// One thread's share of a launch.
+template <class T>
+class Worker {
+ public:
+  Worker(const Work<T>& work, Tally& tally)
+      : work_(work),
+        launch_(work.launch),
+        formula_(work.formula),
+        tally_(tally),
+        panel_(Workspace<T>::mine().panel),
+        sweeper_(work, Workspace<T>::mine().buffers, tally) {}
+
+  Panel<T>& panel() { return panel_; }
+
+  /// Leaves the record of each row's chunk in the row's slot.
+  void scan(const Rows& rows, int64_t chunk) {
+    read_row_inputs(rows);
+    formula_.prepare(launch_, panel_, rows.count);
+    const int per_row = work_.schedule.across() ? 1 : work_.toolkit.lanes;
+    for (int field = 0; work_.passes.settles && field < math::kCountFields; ++field) {
+      std::fill_n(panel_.records[field], rows.count * per_row, 0.0);
+    }
+    sweeper_.sweep(Pass::kFirst, rows, chunk, panel_.columns(), panel_.orders);
+    if (work_.passes.settles) fold(formula_.halve_rows, panel_.columns(), rows.count, per_row);
+  }
+
+  /// Judges whole rows, and says whether any needs a remap. Pooled rows end up merged in slot 0.
+  bool settle(const Rows& rows) {
+    Settled settled = formula_.admit(launch_, panel_, rows.count);
+    if (launch_.pooled) {
+      fold(formula_.halve_pool, panel_.columns(), 1, rows.count);
+    } else {
+      settled = finish(rows);
+    }
+    write_row(launch_.row_used, rows, panel_.used);
+    int64_t empty = rows.count - static_cast<int64_t>(settled.live_rows);
+    for (int slot = 0; launch_.geometry.offsets != nullptr && slot < rows.count; ++slot) {
+      empty -= launch_.geometry.span(rows.first + slot).length == 0 ? 1 : 0;
+    }
+    tally_.words[kernels::kEmptyRows] += empty;
+    return settled.remaps;
+  }
+
+  /// Finishes the records in the panel, and reports them.
+  Settled finish(const Rows& rows) {
+    const Settled settled = formula_.finish(launch_, panel_, rows.count);
+    tally_.add(settled.counts);
+    for (int k = 0; k < formula_.row_outputs; ++k) {
+      write_row(launch_.row_outputs[k], rows, panel_.outputs[k]);
+    }
+    for (int slot = 0; settled.faulty && slot < rows.count; ++slot) {
+      kernels::RowIndex row = rows.index;
+      row.at[0] += slot;
+      const auto& faults = panel_.faults;
+      kernels::report_finding(
+          {faults[0][slot], faults[1][slot], {faults[2][slot], faults[3][slot]}}, launch_.geometry,
+          row, tally_);
+    }
+    return settled;
+  }
+
+  void map(Pass pass, const Rows& rows, int64_t chunk, const Orders<T>& orders) {
+    sweeper_.sweep(pass, rows, chunk, panel_.columns(), orders);
+  }
+
+  void read_row_inputs(const Rows& rows) {
+    for (int k = 0; k < formula_.row_inputs; ++k) {
+      const Operand& input = launch_.row_inputs[k];
+      if (input.present()) {
+        work_.target.float64.read(line_of(input, rows), rows.count, panel_.inputs[k]);
+      } else {
+        std::fill_n(panel_.inputs[k], rows.count, input.fill);
+      }
+    }
+  }
+
+  void write_row(const Operand& output, const Rows& rows, const double* values) const {
+    if (output.present()) work_.target.float64.write(line_of(output, rows), rows.count, values);
+  }
+
+ private:
+  static Line line_of(const Operand& operand, const Rows& rows) {
+    return line_at(operand, rows.index.offset(operand.strides), operand.strides.rows[0]);
+  }
+
+  const Work<T>& work_;
+  const Launch& launch_;
+  const Routines<T>& formula_;
+  Tally& tally_;
+  Panel<T>& panel_;
+  Sweeper<T> sweeper_;
+};
+
+template <class T>
+class Driver {
+ public:
+  Driver(const Target& target, const Toolkit<T>& toolkit, const Launch& launch,
+         kernels::Services& services)
+      : launch_(launch),
+        formula_(toolkit.formulas[launch.formula]),
+        work_{launch,
+              target,
+              toolkit,
+              formula_,
+              formula_.passes(launch),
+              Schedule(launch, toolkit.lanes)},
+        schedule_(work_.schedule),
+        services_(services),
+        pool_(launch.pooled ? formula_.pool_fields : 0, schedule_.panels()) {
+    if (launch.pooled && work_.passes.maps_late && launch.policy == math::Policy::kSkipRow) {
+      dropped_.resize(launch.geometry.rows);
+    }
+  }
+
+  void run() {
+    schedule_.chunks() == 1 ? run_whole_rows() : run_split_rows();
+    if (launch_.pooled) finish_pool();
+    if (launch_.health != nullptr) kernels::write_health(launch_, tally_);
+  }
+
+ private:
+  /// Calls `body(worker, task)` for each task, on all threads.
+  template <class Body>
+  void share_out(int64_t tasks, Body body) {
+    const auto run_range = [&](int64_t begin, int64_t end) {
+      Tally tally = Tally::empty();
+      Worker<T> worker(work_, tally);
+      for (int64_t task = begin; task < end; ++task) body(worker, task);
+      const std::scoped_lock lock(mutex_);
+      tally_.merge(tally);
+    };
+    schedule_.parallel() && tasks > 1 ? services_.parallel_for(tasks, run_range)
+                                      : run_range(0, tasks);
+  }
+
+  /// Settles a panel, and says whether it is to be mapped now.
+  bool settle(Worker<T>& worker, const Rows& rows, int64_t panel) {
+    const bool remaps = worker.settle(rows) && work_.passes.remaps;
+    if (!launch_.pooled) return remaps || work_.passes.maps_late;
+    copy_record(formula_.pool_fields, worker.panel().columns(), 0, pool_.columns(), panel);
+    if (!dropped_.empty()) {
+      std::copy_n(worker.panel().orders.dropped, rows.count, dropped_.begin() + rows.first);
+    }
+    return remaps;
+  }
+
+  Pass second_pass() const { return work_.passes.maps_late ? Pass::kLate : Pass::kRemap; }
+
+  void run_whole_rows() {
+    share_out(schedule_.panels(), [&](Worker<T>& worker, int64_t panel) {
+      const Rows rows = schedule_.panel(panel);
+      worker.scan(rows, 0);
+      if (work_.passes.settles && settle(worker, rows, panel)) {
+        worker.map(second_pass(), rows, 0, worker.panel().orders);
+      }
+    });
+  }
+
+  void run_split_rows() {
+    const int64_t chunks = schedule_.chunks();
+    const auto per_row = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(chunks)));
+    const int fields = work_.passes.settles ? formula_.row_fields : 0;
+    RecordTable parts(fields, launch_.geometry.rows * per_row);
+    share_out(schedule_.panels() * chunks, [&](Worker<T>& worker, int64_t task) {
+      const Rows rows = schedule_.panel(task / chunks);
+      worker.scan(rows, task % chunks);
+      for (int slot = 0; slot < rows.count; ++slot) {
+        copy_record(fields, worker.panel().columns(), slot, parts.columns(),
+                    (rows.first + slot) * per_row + task % chunks);
+      }
+    });
+    if (!work_.passes.settles) return;
+    fold(formula_.halve_rows, parts.columns(), launch_.geometry.rows, per_row);
+
+    std::vector<std::pair<Rows, Orders<T>>> to_map;
+    Worker<T> settler(work_, tally_);
+    for (int64_t panel = 0; panel < schedule_.panels(); ++panel) {
+      const Rows rows = schedule_.panel(panel);
+      settler.read_row_inputs(rows);
+      formula_.prepare(launch_, settler.panel(), rows.count);
+      for (int slot = 0; slot < rows.count; ++slot) {
+        copy_record(fields, parts.columns(), rows.first + slot, settler.panel().columns(), slot);
+      }
+      if (settle(settler, rows, panel)) to_map.emplace_back(rows, settler.panel().orders);
+    }
+    share_out(std::ssize(to_map) * chunks, [&](Worker<T>& worker, int64_t task) {
+      const auto& [rows, orders] = to_map[task / chunks];
+      worker.map(second_pass(), rows, task % chunks, orders);
+    });
+  }
+
+  void finish_pool() {
+    fold(formula_.halve_pool, pool_.columns(), 1, schedule_.panels());
+    Worker<T> finisher(work_, tally_);
+    Panel<T>& panel = finisher.panel();
+    const Rows whole{0, 1, {}};
+    copy_record(formula_.pool_fields, pool_.columns(), 0, panel.columns(), 0);
+    finisher.read_row_inputs(whole);
+    finisher.finish(whole);
+    finisher.write_row(launch_.pool_used, whole, panel.used);
+    if (!work_.passes.maps_late) return;
+
+    const auto shared = std::make_unique<Orders<T>>();
+    for (int field = 0; field < formula_.plan_fields; ++field) {
+      std::fill_n(shared->plan[field], kSlotStride, panel.orders.plan[field][0]);
+    }
+    std::fill_n(shared->poison, kSlotStride, panel.orders.poison[0]);
+    const int64_t chunks = schedule_.chunks();
+    share_out(schedule_.panels() * chunks, [&](Worker<T>& worker, int64_t task) {
+      const Rows rows = schedule_.panel(task / chunks);
+      if (dropped_.empty()) return worker.map(Pass::kLate, rows, task % chunks, *shared);
+      Orders<T>& orders = worker.panel().orders = *shared;
+      std::copy_n(dropped_.begin() + rows.first, rows.count, orders.dropped);
+      worker.map(Pass::kLate, rows, task % chunks, orders);
+    });
+  }
+
+  const Launch& launch_;
+  const Routines<T>& formula_;
+  const Work<T> work_;
+  const Schedule& schedule_;
+  kernels::Services& services_;
+  RecordTable pool_;  ///< A record for each panel.
+  std::vector<uint8_t> dropped_;
+  std::mutex mutex_;
+  Tally tally_ = Tally::empty();
+};
+
+}  // namespace
+
+void run(const Target& target, const Launch& launch, kernels::Services& services) {
+  if (launch.float64) {
+    Driver<double>(target, target.float64, launch, services).run();
+  } else {
+    Driver<float>(target, target.float32, launch, services).run();
+  }
+}
+
+}  // namespace rlguard::cpu

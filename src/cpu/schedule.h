@@ -1,0 +1,91 @@
+// How the data is cut up for threads. It depends on shapes and strides alone, never on the number
+// of threads, so that results do not either.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "cpu/target.h"
+
+namespace rlguard::cpu {
+
+constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+
+/// Consecutive rows, a fixed stride apart.
+struct Rows {
+  int64_t first;
+  int count;
+  kernels::RowIndex index;  ///< Of the first.
+};
+
+/// Rows are taken in panels. If there are too few panels to share out, each is split in chunks.
+class Schedule {
+ public:
+  static constexpr int kTileLength = 2048;
+
+  Schedule(const Launch& launch, int lanes) : geometry_(launch.geometry) {
+    if (geometry_.rows == 0) return;
+    const kernels::Strides& strides = launch.inputs[0].strides;
+    const bool ragged = geometry_.offsets != nullptr;
+    const int64_t length =
+        std::max<int64_t>(ragged ? geometry_.length / geometry_.rows : geometry_.length, 1);
+    const int64_t neighbours = geometry_.row_sizes[0];
+    const bool rows_are_adjacent = strides.rows[0] == 1 && strides.step > 1;
+    across_ = !ragged &&
+              (length <= kShortRow ? neighbours > 1 : rows_are_adjacent && neighbours >= lanes);
+
+    const int64_t width =
+        across_ ? kTileCapacity / std::min<int64_t>(length, kRunSteps) / kMaxLanes * kMaxLanes
+                : std::clamp<int64_t>(kPanelSize / length, 1, kSlots / lanes);
+    width_ = std::min({width, int64_t{kSlots}, neighbours});
+    panels_per_line_ = divide_up(neighbours, width_);
+    panels_ = panels_per_line_ * (geometry_.rows / neighbours);
+
+    const int64_t wanted = std::min(kEnoughTasks / panels_, length * width_ / kTaskSize);
+    if (!ragged && wanted > 1) {
+      chunk_length_ = round_up(divide_up(length, wanted), across_ ? kRunSteps : kTileLength);
+      chunks_ = divide_up(length, chunk_length_);
+    }
+    parallel_ = length * geometry_.rows >= 2 * kTaskSize;
+  }
+
+  bool across() const { return across_; }
+  bool parallel() const { return parallel_; }
+  int64_t panels() const { return panels_; }
+  int64_t chunks() const { return chunks_; }
+
+  Rows panel(int64_t number) const {
+    const int64_t start = number % panels_per_line_ * width_;
+    const int64_t first = number / panels_per_line_ * geometry_.row_sizes[0] + start;
+    return {first, static_cast<int>(std::min(width_, geometry_.row_sizes[0] - start)),
+            geometry_.locate(first)};
+  }
+
+  /// The positions of a row of `length` that a chunk covers.
+  kernels::Span chunk(int64_t number, int64_t length) const {
+    if (chunks_ == 1) return {0, length};
+    const int64_t begin = number * chunk_length_;
+    return {begin, std::min(chunk_length_, length - begin)};
+  }
+
+ private:
+  /// Up to this length, merging a row's lanes would cost more than transposing it.
+  static constexpr int64_t kShortRow = 48;
+  /// Small enough that a second pass finds a panel in the cache.
+  static constexpr int64_t kPanelSize = 16384;
+  static constexpr int64_t kTaskSize = 16384;
+  static constexpr int64_t kEnoughTasks = 64;
+
+  const kernels::Geometry& geometry_;
+  bool across_ = false;
+  bool parallel_ = false;
+  int64_t width_ = 1;
+  int64_t panels_per_line_ = 1;
+  int64_t panels_ = 0;
+  int64_t chunks_ = 1;
+  int64_t chunk_length_ = 0;
+};
+
+}  // namespace rlguard::cpu

@@ -1,0 +1,79 @@
+// Walks over rows a tile at a time: brings operands into the compute type, calls the formula's
+// routine, writes its results back, and locates bad values.
+#pragma once
+
+#include "cpu/schedule.h"
+
+namespace rlguard::cpu {
+
+template <class T>
+struct TileBuffers {
+  /// The odd size keeps the buffers in different cache sets.
+  static constexpr int kSize = kTileCapacity + 5 * kMaxLanes;
+
+  alignas(64) T inputs[kernels::kMaxInputs][kSize];
+  alignas(64) T outputs[kernels::kMaxOutputs][kSize];
+  alignas(64) T status[kSize];
+  alignas(64) uint8_t keep[kSize];
+};
+
+/// A launch, with what was chosen to run it.
+template <class T>
+struct Work {
+  const Launch& launch;
+  const Target& target;
+  const Toolkit<T>& toolkit;
+  const Routines<T>& formula;
+  kernels::Passes passes;
+  Schedule schedule;
+};
+
+enum class Pass : uint8_t {
+  kFirst,  ///< Scans, counts, and maps early.
+  kLate,   ///< Maps every row.
+  kRemap,  ///< Maps the rows that ask for it, and counts nothing.
+};
+
+/// The element of `operand` at `offset`, and those that follow it `step` apart.
+Line line_at(const kernels::Operand& operand, int64_t offset, int64_t step);
+
+template <class T>
+class Sweeper {
+ public:
+  Sweeper(const Work<T>& work, TileBuffers<T>& buffers, kernels::Tally& tally)
+      : work_(work), launch_(work.launch), buffers_(buffers), tally_(tally) {}
+
+  void sweep(Pass pass, const Rows& rows, int64_t chunk, Columns records, const Orders<T>& orders);
+
+ private:
+  /// The part of the data that a tile holds: `lines` lines of `count` elements.
+  struct Window {
+    kernels::RowIndex row;
+    int64_t position;  ///< Along `Strides::step`.
+    int lines;
+    int count;
+    int padded;  ///< `count` in whole vectors.
+  };
+
+  /// The first `count` elements of an input's buffer are known to hold `value`.
+  struct Filled {
+    T value;
+    int count;
+  };
+
+  void visit(Pass pass, Window window, Tile<T>& tile, Columns records, const Orders<T>& orders);
+  Line line(const kernels::Operand& operand, const Window& window, int number) const;
+  bool is_direct(const kernels::Operand& operand, const Window& window, DType dtype) const;
+  const uint8_t* read_keep(const Window& window, Pass pass, int slot, const Orders<T>& orders);
+  const T* read_input(int k, const Window& window);
+  void write(const kernels::Operand& operand, const Window& window, const T* values) const;
+  void locate_faults(const Window& window, const Tile<T>& tile);
+
+  const Work<T>& work_;
+  const Launch& launch_;
+  TileBuffers<T>& buffers_;
+  kernels::Tally& tally_;
+  Filled filled_[kernels::kMaxInputs] = {};
+};
+
+}  // namespace rlguard::cpu

@@ -1,0 +1,130 @@
+// What the CPU driver needs from an instruction set. The driver is compiled once and only
+// schedules; everything that touches many values is behind these pointers.
+#pragma once
+
+#include "kernels/launch.h"
+
+namespace rlguard::cpu {
+
+using kernels::DType;
+using kernels::Launch;
+
+/// The most values that a lane adds up in the compute type before they are merged in float64.
+inline constexpr int kRunSteps = 64;
+inline constexpr int kTileCapacity = 4096;
+inline constexpr int kMaxLanes = 16;
+/// The rows, or lanes of rows, that are worked on together.
+inline constexpr int kSlots = 256;
+/// Room for vectors that overhang; it also keeps columns in different cache sets.
+inline constexpr int kSlotStride = kSlots + kMaxLanes;
+inline constexpr int kMaxRecordFields = 24;
+inline constexpr int kMaxPlanFields = 12;
+
+/// Evenly spaced elements of a tensor, or those that `order` picks.
+struct Line {
+  void* data;
+  DType dtype;
+  int64_t step;
+  const int64_t* order;
+};
+
+/// Records stored field by field, so that a vector holds one field of several records.
+struct Columns {
+  double* data;
+  int64_t stride;
+
+  double* operator[](int field) const { return data + field * stride; }
+};
+
+/// What `map` needs for each slot.
+template <class T>
+struct Orders {
+  T plan[kMaxPlanFields][kSlotStride];
+  T poison[kSlotStride];
+  T dropped[kSlotStride];
+  T remap[kSlotStride];
+};
+
+/// The per-row values of the rows in hand.
+template <class T>
+struct Panel {
+  double records[kMaxRecordFields][kSlotStride];
+  double inputs[kernels::kMaxRowInputs][kSlotStride];
+  double outputs[kernels::kMaxRowOutputs][kSlotStride];
+  double used[kSlotStride];
+  double faults[4][kSlotStride];  ///< The fields of a math::Finding.
+  Orders<T> orders;
+
+  Columns columns() { return {&records[0][0], kSlotStride}; }
+};
+
+/// The sums over the rows that were settled.
+struct Settled {
+  math::Counts<double> counts;
+  double live_rows;
+  bool faulty;
+  bool remaps;
+};
+
+/// A cache-sized piece of the data, in the compute type.
+///
+/// Along a row, lanes hold consecutive positions of the row in `slot`, and keep a record each.
+/// Across rows, each lane holds one row, and its positions are `pitch` apart.
+template <class T>
+struct Tile {
+  const T* inputs[kernels::kMaxInputs];
+  T* outputs[kernels::kMaxOutputs];
+  const uint8_t* keep;
+  T* status;  ///< Receives 1 where used, and elsewhere what the outputs must hold.
+
+  bool across;
+  int slot;
+  int strips;  ///< Vectors side by side; 1 along a row.
+  int steps;
+  int pitch;
+  int64_t first_position;
+
+  bool records;  ///< Scan and count into the panel's records...
+  bool fresh;    ///< ... which are still empty.
+  bool maps;
+
+  bool flawed;       ///< Result: a kept position is bad.
+  double saturated;  ///< Result, unless `records`.
+};
+
+/// One formula in one compute type.
+template <class T>
+struct Routines {
+  int inputs, outputs, row_inputs, row_outputs, row_fields, pool_fields, plan_fields;
+  math::Domain domains[kernels::kMaxInputs];
+  kernels::Passes (*passes)(const Launch&);
+
+  void (*prepare)(const Launch&, Panel<T>&, int rows);
+  void (*visit)(const Launch&, Tile<T>&, Columns records, const Orders<T>&);
+  /// Merges records 2i and 2i + 1 into record i, for i < pairs.
+  void (*halve_rows)(Columns, int64_t pairs);
+  void (*halve_pool)(Columns, int64_t pairs);
+  /// Applies the policy to whole rows. If rows are pooled, turns their records into pool records.
+  Settled (*admit)(const Launch&, Panel<T>&, int rows);
+  /// Finishes admitted rows, or the pool as one row.
+  Settled (*finish)(const Launch&, Panel<T>&, int rows);
+};
+
+template <class T>
+struct Toolkit {
+  int lanes;
+  void (*read)(const Line&, int count, T* values);
+  void (*write)(const Line&, int count, const T* values);
+  /// Writes `argument * Culprit::kPerArgument + fault` over a tile's status, 0 where nothing is
+  /// bad, and adds to the count of each fault.
+  void (*diagnose)(const Tile<T>&, const Routines<T>&, int64_t* faults);
+  const Routines<T>* formulas;
+};
+
+struct Target {
+  Toolkit<float> float32;
+  Toolkit<double> float64;
+  void (*read_mask)(const Line&, int count, uint8_t* keep);
+};
+
+}  // namespace rlguard::cpu

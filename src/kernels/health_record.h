@@ -1,0 +1,92 @@
+// The layout of a health tensor, and the counts that kernels gather for it.
+#pragma once
+
+#include "math/guard.h"
+
+namespace rlguard::kernels {
+
+/// The words of a health tensor. The Python package reads the counts by these numbers.
+enum HealthWord : uint8_t {
+  kKept,
+  kUsed,
+  kBad,
+  kNanCount,
+  kPosInfCount,
+  kNegInfCount,
+  kOutOfDomainCount,
+  kClamped,
+  kSaturated,
+  kEmptyRows,
+  kCulprit,  ///< A Culprit's key.
+  kLabel,    ///< And the rest: a Label.
+};
+
+/// A bad value. Keys order by index and then by argument, so the first is the minimum.
+struct Culprit {
+  static constexpr int64_t kNone = INT64_MAX;
+  static constexpr int64_t kPerArgument = 8;
+  static constexpr int64_t kPerIndex = 8 * kPerArgument;
+
+  /// `index` counts through the data in row-major order.
+  RLGUARD_INLINE static int64_t key(int64_t index, int64_t argument, int64_t fault) {
+    return index * kPerIndex + argument * kPerArgument + fault;
+  }
+};
+
+/// All that is needed to print a culprit. It travels inside the health tensor, so that healths can
+/// be added, compiled and sent between ranks as plain tensors.
+struct Label {
+  static constexpr int kMaxRank = 8;
+  static constexpr int kMaxArguments = 8;
+
+  char names[104];  ///< The operation, then each argument, with spaces between.
+  int64_t sizes[kMaxRank];
+  uint8_t argument_ranks[kMaxArguments];
+  uint8_t broadcast_dims[kMaxArguments];  ///< A bit for each dimension of size 1.
+  uint8_t rank;                           ///< Above kMaxRank, indices are printed flat.
+  uint8_t policy;
+  uint8_t counts_rows;
+  uint8_t unused[5];
+};
+
+inline constexpr int kLabelWords = sizeof(Label) / sizeof(int64_t);
+inline constexpr int kHealthWords = kLabel + kLabelWords;
+
+/// The counts and the culprit of part of the data. Merging them is exact in any order.
+struct Tally {
+  int64_t words[kLabel];
+
+  RLGUARD_INLINE static Tally empty() {
+    Tally tally{};
+    tally.words[kCulprit] = Culprit::kNone;
+    return tally;
+  }
+
+  RLGUARD_INLINE static int64_t merge_word(int word, int64_t a, int64_t b) {
+    if (word == kCulprit) return a < b ? a : b;
+    return a + b;
+  }
+
+  RLGUARD_INLINE void merge(const Tally& other) {
+    math::repeat<kLabel>([&](int w) { words[w] = merge_word(w, words[w], other.words[w]); });
+  }
+
+  RLGUARD_INLINE void add(const math::Counts<double>& counts) {
+    words[kKept] += static_cast<int64_t>(counts.kept);
+    words[kUsed] += static_cast<int64_t>(counts.used);
+    words[kClamped] += static_cast<int64_t>(counts.clamped);
+    words[kSaturated] += static_cast<int64_t>(counts.saturated);
+  }
+
+  RLGUARD_INLINE void count_faults(int fault, int64_t count) {
+    words[kBad] += count;
+    math::repeat<math::kFaultKinds>(
+        [&](int k) { words[kNanCount + k] += fault == k + 1 ? count : 0; });
+  }
+
+  RLGUARD_INLINE void blame(int64_t index, int argument, int fault) {
+    words[kCulprit] = merge_word(kCulprit, words[kCulprit], Culprit::key(index, argument, fault));
+  }
+};
+
+}  // namespace rlguard::kernels

@@ -1,0 +1,137 @@
+// One call of a formula, as raw pointers and strides.
+#pragma once
+
+#include "kernels/dtype.h"
+#include "kernels/health_record.h"
+#include "math/guard.h"
+
+namespace rlguard::kernels {
+
+inline constexpr int kMaxRowDims = 4;
+inline constexpr int kMaxInputs = 6;
+inline constexpr int kMaxOutputs = 2;
+inline constexpr int kMaxRowInputs = 6;
+inline constexpr int kMaxRowOutputs = 6;
+
+/// In elements. A stride of 0 broadcasts.
+struct Strides {
+  int64_t rows[kMaxRowDims];  ///< Innermost first.
+  int64_t step;               ///< Along a row.
+};
+
+/// An absent input reads as `fill`, and an absent output is not written.
+struct Operand {
+  void* data;
+  Strides strides;
+  double fill;
+  DType dtype;
+
+  RLGUARD_INLINE bool present() const { return dtype != DType::kAbsent; }
+};
+
+/// A row's index in each of the dimensions that number the rows.
+struct RowIndex {
+  int64_t at[kMaxRowDims];
+
+  RLGUARD_INLINE int64_t offset(const Strides& strides) const {
+    int64_t sum = 0;
+    math::repeat<kMaxRowDims>([&](int d) { sum += at[d] * strides.rows[d]; });
+    return sum;
+  }
+};
+
+/// Where a row's positions lie along `Strides::step`.
+struct Span {
+  int64_t begin;
+  int64_t length;
+};
+
+struct Geometry {
+  int64_t rows;
+  int64_t length;  ///< Of each row; with `offsets`, of all rows together.
+  int64_t row_sizes[kMaxRowDims];
+  /// If set, row r holds the positions order[offsets[r]] to order[offsets[r + 1] - 1]. Rows of no
+  /// length are then spare, and not counted as empty.
+  const int64_t* offsets;
+  const int64_t* order;
+  Strides index;  ///< Of the row-major index by which culprits are named.
+
+  RLGUARD_INLINE RowIndex locate(int64_t row) const {
+    RowIndex index_of_row{};
+    math::repeat<kMaxRowDims>([&](int d) {
+      const bool last = row < row_sizes[d];
+      index_of_row.at[d] = last ? row : row % row_sizes[d];
+      row = last ? 0 : row / row_sizes[d];
+    });
+    return index_of_row;
+  }
+
+  RLGUARD_INLINE Span span(int64_t row) const {
+    if (offsets == nullptr) return {0, length};
+    return {offsets[row], offsets[row + 1] - offsets[row]};
+  }
+
+  /// The number of steps from a row's origin to position `span.begin + i`.
+  RLGUARD_INLINE int64_t steps_to(int64_t position) const {
+    return order == nullptr ? position : order[position];
+  }
+};
+
+struct Launch {
+  int formula;  ///< Its index in the Catalog.
+  bool float64;
+  bool pooled;    ///< All rows are reduced together; row operands are then single values.
+  bool in_place;  ///< An output is an input, so nothing may be mapped early.
+  math::Policy policy;
+  Geometry geometry;
+
+  Operand mask;
+  Operand inputs[kMaxInputs];
+  Operand outputs[kMaxOutputs];
+  Operand valid;
+  Operand row_inputs[kMaxRowInputs];
+  Operand row_outputs[kMaxRowOutputs];
+  Operand row_used;   ///< Receives each row's count of used positions.
+  Operand pool_used;  ///< Receives their sum.
+
+  int64_t* health;  ///< kHealthWords, or null.
+  int64_t label[kLabelWords];
+  const void* params;  ///< The formula's Params, in host memory.
+
+  bool writes() const { return outputs[0].present() || outputs[1].present() || valid.present(); }
+};
+
+RLGUARD_INLINE void report_finding(const math::Finding<double>& finding, const Geometry& geometry,
+                                   const RowIndex& row, Tally& tally) {
+  const auto fault = static_cast<int>(finding.kind);
+  if (fault == math::kNoFault) return;
+  const auto position = static_cast<int64_t>(finding.place.block) * math::Place<double>::kBlock +
+                        static_cast<int64_t>(finding.place.offset);
+  tally.count_faults(fault, 1);
+  tally.blame(row.offset(geometry.index) + position * geometry.index.step,
+              static_cast<int>(finding.argument), fault);
+}
+
+RLGUARD_INLINE void write_health(const Launch& launch, const Tally& tally) {
+  math::repeat<kLabel>([&](int w) { launch.health[w] = tally.words[w]; });
+  for (int w = 0; w < kLabelWords; ++w) launch.health[kLabel + w] = launch.label[w];
+}
+
+/// Which passes a launch makes over its data.
+struct Passes {
+  bool maps_early;  ///< Outputs are written in the first pass.
+  bool maps_late;   ///< Every row is visited again once it is finished.
+  bool remaps;      ///< Some rows may be.
+  bool settles;     ///< Rows must be merged and judged: false for a bare map.
+
+  template <class F>
+  static Passes of(const Launch& launch) {
+    const bool writes = launch.writes();
+    const bool drops = launch.policy == math::Policy::kSkipRow;
+    const bool early = writes && F::kMapsEarly && !launch.in_place;
+    return {early, writes && !early, early && (drops || F::kCountsRows),
+            math::kFinishes<F> || drops || !early || launch.health != nullptr};
+  }
+};
+
+}  // namespace rlguard::kernels

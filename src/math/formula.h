@@ -1,0 +1,110 @@
+// What a formula gives to the drivers, and what it gets from them. See docs/architecture.md.
+#pragma once
+
+#include "math/fields.h"
+
+namespace rlguard::math {
+
+/// The values that an input may hold at a kept position.
+enum class Domain : uint8_t {
+  kUnchecked,  ///< An incoming gradient, or an input that the formula judges itself.
+  kFinite,
+};
+
+/// Why a value is bad. Lanes hold these as numbers.
+enum Fault : uint8_t { kNoFault, kIsNan, kIsPosInf, kIsNegInf, kOutOfDomain };
+inline constexpr int kFaultKinds = 4;
+
+/// The fault of a value that is known to be bad.
+template <class V>
+RLGUARD_INLINE V fault_of(V x) {
+  const V infinite = select(x > V(0), V(kIsPosInf), V(kIsNegInf));
+  return select(is_finite(x), V(kOutOfDomain), select(is_nan(x), V(kIsNan), infinite));
+}
+
+/// A position in a row, in two parts so that float lanes hold it exactly.
+template <class V>
+struct Place {
+  static constexpr int64_t kBlock = 1 << 16;
+  V block, offset;
+  RLGUARD_FIELDS(block, offset);
+};
+
+template <class V>
+RLGUARD_INLINE MaskOf<V> operator==(const Place<V>& a, const Place<V>& b) {
+  return a.block == b.block && a.offset == b.offset;
+}
+
+template <class V>
+RLGUARD_INLINE MaskOf<V> operator<(const Place<V>& a, const Place<V>& b) {
+  return a.block < b.block || (a.block == b.block && a.offset < b.offset);
+}
+
+/// The first place in a run where `holds(at)`; its block is infinite if there is none.
+template <class Run, class Test, class V = typename Run::Lanes>
+RLGUARD_INLINE Place<V> find_first(Run& run, Test holds) {
+  const V none(kInfinity);
+  Place<V> first{none, none};
+  run.each([&](auto& at) { at.lower(first.block, select(holds(at), at.place().block, none)); });
+  run.each([&](auto& at) {
+    const Place<V> place = at.place();
+    at.lower(first.offset, select(holds(at) && place.block == first.block, place.offset, none));
+  });
+  return first;
+}
+
+/// A bad value that a formula found itself; `kind` is kNoFault if there is none.
+template <class V>
+struct Finding {
+  V kind, argument;
+  Place<V> place;
+  RLGUARD_FIELDS(kind, argument, place);
+};
+
+/// What `finish` reads and fills in for a row, or for the whole batch if rows are pooled.
+template <class F, class W>
+struct Row {
+  Array<W, F::kRowInputs> in;
+  W used;  ///< If 0, so is every field of the state.
+  Array<W, F::kRowOutputs> out;
+  W saturated;
+  W remap;  ///< Nonzero if what an early map wrote is wrong.
+  Finding<W> fault;
+  RLGUARD_FIELDS(in, used, out, saturated, remap, fault);
+};
+
+/// The defaults that a formula overrides. For each row, a driver calls:
+///
+///   prepare(params, row inputs) -> Plan   constants for `scan` and for an early `map`
+///   scan(params, plan, run) -> State      on each short run of the row; then `merge(a, b)`
+///   pool(params, state, used) -> Total    only if all rows are reduced together; then `merge`
+///   finish(params, state or total, row) -> Plan
+///   map(params, plan, run)                on each run, if there are outputs
+///
+/// `run.each(body)` calls `body(at)` for each position, as often as a formula likes, and
+/// `run.used()` counts the used ones. `at[k]` is input k. `at.add`, `at.lower` and `at.raise`
+/// update a sum, minimum or maximum; `at.put(k, value)` writes output k; `at.clamped(mask)` and
+/// `at.saturated(mask)` count for the health. All of these ignore positions outside `at.used()`,
+/// but for `at.add_unmasked`, which is for terms that have been through `at.if_used`.
+///
+/// Runs have lanes V of the compute type T. Rows have wide lanes W: float64 where there is one.
+struct Formula {
+  static constexpr int kOutputs = 0;
+  static constexpr int kRowInputs = 0;
+  static constexpr int kRowOutputs = 0;
+  /// Whether `map` can go beside `scan`, on the plan from `prepare`. It is then repeated only for
+  /// rows that are dropped or that set `remap`.
+  static constexpr bool kMapsEarly = false;
+  /// Whether the health counts each row as one position, judged by `finish`.
+  static constexpr bool kCountsRows = false;
+
+  struct Params {};
+  template <class V>
+  using State = Nothing<V>;
+  template <class V>
+  using Plan = Nothing<V>;
+
+  static constexpr Domain domain(int /*input*/) { return Domain::kFinite; }
+};
+
+}  // namespace rlguard::math

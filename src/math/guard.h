@@ -1,0 +1,162 @@
+// The mask and the bad-value policy, as every driver applies them around a formula.
+#pragma once
+
+#include "math/formula.h"
+
+namespace rlguard::math {
+
+enum class Policy : uint8_t { kSkip, kSkipRow, kPropagate };
+
+template <class F, class V>
+using StateOf = typename F::template State<V>;
+template <class F, class V>
+using PlanOf = typename F::template Plan<V>;
+
+template <class F>
+inline constexpr bool kScans = !std::is_empty_v<StateOf<F, float>>;
+/// Such a formula always pools its rows, and finishes a Total in place of a State.
+template <class F>
+inline constexpr bool kHasTotal = requires { typename F::template Total<float>; };
+template <class F>
+inline constexpr bool kFinishes = kScans<F> || !F::kMapsEarly;
+
+template <class F, class V>
+struct TotalType {
+  using Type = StateOf<F, V>;
+};
+template <class F, class V>
+  requires kHasTotal<F>
+struct TotalType<F, V> {
+  using Type = typename F::template Total<V>;
+};
+template <class F, class V>
+using TotalOf = typename TotalType<F, V>::Type;
+
+template <class V>
+RLGUARD_INLINE MaskOf<V> in_domain(Domain domain, V x) {
+  return domain == Domain::kFinite ? is_finite(x) : V(0) == V(0);
+}
+
+/// Whether every input is in its domain, at the price of one multiply-add for each.
+template <class F, class V, class Inputs>
+RLGUARD_INLINE MaskOf<V> all_good(const Inputs& in) {
+  V probe(0);
+  repeat<F::kInputs>([&](int k) {
+    if (F::domain(k) != Domain::kUnchecked) probe = probe + in[k] * V(0);
+  });
+  return probe == V(0);
+}
+
+template <class V>
+struct Counts {
+  V kept, used, clamped, saturated;
+  RLGUARD_FIELDS(kept, used, clamped, saturated);
+};
+inline constexpr int kCountFields = 4;
+
+/// A formula's state and the driver's counts, for part of a row, a row or many. All 0 when empty.
+template <class V, class S>
+struct Record {
+  Counts<V> counts;
+  S state;
+  RLGUARD_FIELDS(counts, state);
+};
+template <class F, class V>
+using RowRecord = Record<V, StateOf<F, V>>;
+template <class F, class V>
+using PoolRecord = Record<V, TotalOf<F, V>>;
+
+template <class V, class S>
+RLGUARD_INLINE S zeroed() {
+  return from_fields<S>([](int) { return V(0); });
+}
+
+template <class V, class S>
+RLGUARD_INLINE Record<V, S> merge(const Record<V, S>& a, const Record<V, S>& b) {
+  const Counts<V>& x = a.counts;
+  const Counts<V>& y = b.counts;
+  return {{x.kept + y.kept, x.used + y.used, x.clamped + y.clamped, x.saturated + y.saturated},
+          merge_unless_empty(a.state, x.used, b.state, y.used)};
+}
+
+template <class F, class T>
+inline constexpr bool kPrepares =
+    requires(typename F::Params params, Array<double, F::kRowInputs> in) {
+      F::template prepare<T>(params, in);
+    };
+
+template <class F, class T, class W>
+RLGUARD_INLINE PlanOf<F, W> prepare_row(const typename F::Params& params,
+                                        const Array<W, F::kRowInputs>& in) {
+  if constexpr (kPrepares<F, T>) {
+    return F::template prepare<T>(params, in);
+  } else {
+    return zeroed<W, PlanOf<F, W>>();
+  }
+}
+
+/// The counts of a whole row once the policy has had its say. `flawed`: it holds a bad value.
+template <class W>
+RLGUARD_INLINE Counts<W> admit(Policy policy, const Counts<W>& counts, MaskOf<W> flawed) {
+  if (policy != Policy::kSkipRow) return counts;
+  return {counts.kept, only(!flawed, counts.used), only(!flawed, counts.clamped),
+          only(!flawed, counts.saturated)};
+}
+
+/// What an admitted row adds to the pool.
+template <class F, class T, class W>
+RLGUARD_INLINE PoolRecord<F, W> pool_row(const typename F::Params& params,
+                                         const RowRecord<F, W>& row) {
+  if constexpr (kHasTotal<F>) {
+    return {row.counts, F::template pool<T>(params, row.state, row.counts.used)};
+  } else {
+    return row;
+  }
+}
+
+template <class F, class W>
+struct Verdict {
+  Row<F, W> row;
+  PlanOf<F, W> plan;
+  W poison;  ///< Added to what a late map writes: NaN if a bad value propagates, else 0.
+};
+
+/// Finishes an admitted row, or the pool.
+template <class F, class T, class W>
+RLGUARD_INLINE Verdict<F, W> conclude(const typename F::Params& params, Policy policy,
+                                      const PoolRecord<F, W>& record, MaskOf<W> flawed,
+                                      const Array<W, F::kRowInputs>& in) {
+  Verdict<F, W> verdict{zeroed<W, Row<F, W>>(), {}, W(0)};
+  Row<F, W>& row = verdict.row;
+  row.in = in;
+  row.used = record.counts.used;
+  if constexpr (kFinishes<F>) {
+    const auto state = map_fields<TotalOf<F, W>, W>(
+        record.state, [&](const W& lane) { return only(row.used > W(0), lane); });
+    if constexpr (std::is_empty_v<PlanOf<F, W>>) {
+      F::template finish<T>(params, state, row);
+    } else {
+      verdict.plan = F::template finish<T>(params, state, row);
+    }
+    if (policy == Policy::kPropagate) {
+      verdict.poison = only(flawed || row.fault.kind > W(0), W(kNan));
+      repeat<F::kRowOutputs>([&](int k) { row.out[k] = row.out[k] + verdict.poison; });
+    }
+  } else {
+    verdict.plan = prepare_row<F, T>(params, in);
+  }
+  return verdict;
+}
+
+/// What the health says of a finished row.
+template <class F, class W>
+RLGUARD_INLINE Counts<W> reported(const Counts<W>& counts, const Row<F, W>& row) {
+  if constexpr (F::kCountsRows) {
+    const MaskOf<W> kept = counts.kept > W(0);
+    return {one_if<W>(kept), one_if<W>(kept && row.fault.kind == W(0)), W(0), row.saturated};
+  } else {
+    return {counts.kept, counts.used, counts.clamped, counts.saturated + row.saturated};
+  }
+}
+
+}  // namespace rlguard::math

@@ -1,0 +1,216 @@
+#pragma once
+
+#include "math/big_sum.h"
+#include "math/formula.h"
+
+namespace rlguard::math {
+
+struct TemperatureParams {
+  double largest;  ///< Of the logits' dtype.
+};
+
+template <class V>
+struct LogitRange {
+  V high;           ///< The largest logit that is not NaN.
+  V low;            ///< The smallest that is not banned; +inf if there is none.
+  Place<V> peak;    ///< The first place of `high`, for greedy rows alone.
+  Finding<V> flaw;  ///< The first NaN or +inf.
+  RLGUARD_FIELDS(high, low, peak, flaw);
+};
+
+template <class V>
+RLGUARD_INLINE LogitRange<V> merge(const LogitRange<V>& a, const LogitRange<V>& b) {
+  const MaskOf<V> a_leads = a.high > b.high || (a.high == b.high && a.peak < b.peak);
+  return {max(a.high, b.high), min(a.low, b.low), select_fields<V>(a_leads, a.peak, b.peak),
+          select_fields<V>(a.flaw.place < b.flaw.place, a.flaw, b.flaw)};
+}
+
+/// Input: logits. Row input: the temperature. Row output: what the gradient is divided by, or 0 for
+/// a row that has none.
+struct Temperature : Formula {
+  static constexpr int kInputs = 1;
+  static constexpr int kOutputs = 1;
+  static constexpr int kRowInputs = 1;
+  static constexpr int kRowOutputs = 1;
+  static constexpr bool kMapsEarly = true;
+  static constexpr bool kCountsRows = true;
+  using Params = TemperatureParams;
+
+  static constexpr Domain domain(int /*input*/) { return Domain::kUnchecked; }
+
+  enum Mode : uint8_t {
+    kDivide,  ///< logits / T.
+    kShift,   ///< (logits - shift) / T, with NaN banned.
+    kGreedy,  ///< All the mass on `peak`.
+    kShare,   ///< The mass shared by the entries equal to `shift`, an infinity.
+  };
+
+  template <class V>
+  using State = LogitRange<V>;
+  template <class V>
+  struct Plan {
+    V mode, divisor, shift;
+    Place<V> peak;
+    RLGUARD_FIELDS(mode, divisor, shift, peak);
+  };
+
+  template <class T, class W>
+  RLGUARD_INLINE static Plan<W> prepare(const Params& /*params*/, const Array<W, 1>& in) {
+    const W temperature = round_to<T>(in[0]);
+    const MaskOf<W> finite = is_finite(temperature);
+    return {only(finite && temperature <= W(0), W(kGreedy)),
+            select(finite && temperature > W(0), temperature, W(1)),
+            W(0),
+            {W(0), W(0)}};
+  }
+
+  template <class Run, class V>
+  RLGUARD_INLINE static LogitRange<V> scan(const Params& params, const Plan<V>& plan, Run& run) {
+    const V infinity(kInfinity);
+    const V lowest(-params.largest);
+    const Place<V> nowhere{infinity, infinity};
+    LogitRange<V> range{-infinity, infinity, nowhere, {V(kNoFault), V(0), nowhere}};
+    run.each([&](auto& at) {
+      const V x = at[0];
+      at.raise(range.high, select(x < infinity, x, infinity));
+      at.lower(range.low, select(x > lowest, x, infinity));
+    });
+    if (any(range.high == infinity)) {
+      range.flaw.place = find_first(run, [&](auto& at) { return !(at[0] < infinity); });
+      range.high = -infinity;
+      run.each([&](auto& at) {
+        at.raise(range.high, without_nan(at[0]));
+        at.add(range.flaw.kind, only(at.place() == range.flaw.place, fault_of(at[0])));
+      });
+    }
+    if (any(plan.mode == V(kGreedy))) {
+      range.peak = find_first(run, [&](auto& at) { return at[0] == range.high; });
+    }
+    return range;
+  }
+
+  template <class T, class W>
+  RLGUARD_INLINE static Plan<W> finish(const Params& params, const LogitRange<W>& range,
+                                       Row<Temperature, W>& row) {
+    const W zero(0);
+    const W largest(params.largest);
+    Plan<W> plan = prepare<T>(params, row.in);
+
+    const W bad_temperature = only(!is_finite(row.in[0]), fault_of(row.in[0]));
+    const MaskOf<W> all_banned = range.high == W(-kInfinity);
+    const Finding<W> other{
+        select(all_banned, W(kIsNegInf), bad_temperature), one_if<W>(!all_banned), {zero, zero}};
+    row.fault = select_fields<W>(range.flaw.kind > zero, range.flaw, other);
+    row.fault.kind = only(row.used > zero, row.fault.kind);
+    const MaskOf<W> bad = row.fault.kind > zero;
+
+    // A ban by the lowest finite value holds without a shift unless the peak would sink to it.
+    const W high = range.high / plan.divisor;
+    const W low = min(range.low, range.high) / plan.divisor;
+    const MaskOf<W> sinks = plan.divisor < W(1) && high < -largest * W(0.99);
+    const MaskOf<W> shifts = high > largest || low < -largest || sinks;
+    const MaskOf<W> shares = !is_finite(range.high);
+    const MaskOf<W> greedy = plan.mode == W(kGreedy);
+    const MaskOf<W> scales = !shares && !greedy;
+
+    plan.mode =
+        select(scales, only(shifts || bad, W(kShift)), select(shares, W(kShare), plan.mode));
+    plan.shift = only(shifts || shares, range.high);
+    plan.peak = range.peak;
+    row.remap = plan.mode;
+    const W lowest_shifted = (min(range.low, range.high) - range.high) / plan.divisor;
+    row.saturated = one_if<W>(scales && shifts && lowest_shifted < -largest);
+    row.out[0] = only(scales && !bad, plan.divisor);
+    return plan;
+  }
+
+  template <class Run, class V>
+  RLGUARD_INLINE static void map(const Params& params, const Plan<V>& plan, Run& run) {
+    const V banned(-kInfinity);
+    const V lowest(-params.largest);
+    const auto scaled = [&](V x, V shifted) {
+      return select(x > banned, max(shifted / plan.divisor, lowest), banned);
+    };
+    if (!any(plan.mode > V(kDivide))) {
+      run.each([&](auto& at) { at.put(0, scaled(at[0], at[0])); });
+      return;
+    }
+    run.each([&](auto& at) {
+      const V x = without_nan(at[0]);
+      const MaskOf<V> wins = (plan.mode == V(kGreedy) && at.place() == plan.peak) ||
+                             (plan.mode == V(kShare) && x == plan.shift);
+      at.put(0, select(plan.mode > V(kShift), only(!wins, banned), scaled(x, x - plan.shift)));
+    });
+  }
+
+ private:
+  template <class V>
+  RLGUARD_INLINE static V without_nan(V x) {
+    return select(is_nan(x), V(-kInfinity), x);
+  }
+};
+
+/// The base of both gradients. Inputs: the scaled logits and their incoming gradient. Row input:
+/// the row output of Temperature.
+struct FromScaledLogits : Formula {
+  static constexpr int kInputs = 2;
+  static constexpr int kRowInputs = 1;
+  using Params = TemperatureParams;
+
+  static constexpr Domain domain(int /*input*/) { return Domain::kUnchecked; }
+
+  /// False for banned and saturated entries; true for the NaN of a propagated row.
+  template <class V>
+  RLGUARD_INLINE static MaskOf<V> is_live(const Params& params, V scaled) {
+    return !(scaled <= V(-params.largest));
+  }
+};
+
+struct TemperatureLogitGradient : FromScaledLogits {
+  static constexpr int kOutputs = 1;
+  static constexpr bool kMapsEarly = true;
+  template <class V>
+  using Plan = Array<V, 1>;
+
+  template <class T, class W>
+  RLGUARD_INLINE static Plan<W> prepare(const Params& /*params*/, const Array<W, 1>& divisor) {
+    return divisor;
+  }
+
+  template <class Run, class V>
+  RLGUARD_INLINE static void map(const Params& params, const Plan<V>& divisor, Run& run) {
+    const MaskOf<V> scales = !(divisor[0] == V(0));
+    run.each(
+        [&](auto& at) { at.put(0, only(scales && is_live(params, at[0]), at[1] / divisor[0])); });
+  }
+};
+
+/// Row output: the gradient of the temperature, -sum(scaled * incoming) / T.
+struct TemperatureGradient : FromScaledLogits {
+  static constexpr int kRowOutputs = 1;
+  template <class V>
+  using State = BigSum<V>;
+
+  template <class Run, class V>
+  RLGUARD_INLINE static BigSum<V> scan(const Params& params, const Plan<V>& /*plan*/, Run& run) {
+    const auto term = [&](auto& at, V scale) {
+      return only(is_live(params, at[0]), (at[0] * scale) * (at[1] * scale));
+    };
+    // Not `big_sums`, whose ceiling would clean an incoming infinity.
+    BigSum<V> sum{V(0), V(0)};
+    run.each([&](auto& at) {
+      at.add(sum.plain, term(at, V(1)));
+      at.add(sum.shrunk, term(at, V(kHalfShrink)));
+    });
+    return sum;
+  }
+
+  template <class T, class W>
+  RLGUARD_INLINE static void finish(const Params& /*params*/, const BigSum<W>& sum,
+                                    Row<TemperatureGradient, W>& row) {
+    const W divisor = row.in[0];
+    row.out[0] = select(is_nan(divisor), divisor, only(divisor > W(0), -quotient(sum, divisor)));
+  }
+};
+
+}  // namespace rlguard::math

@@ -1,0 +1,106 @@
+#include "rlguard/running_stats.h"
+
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/zeros.h>
+#include <torch/serialize/input-archive.h>
+#include <torch/serialize/output-archive.h>
+
+#include "api/dispatch.h"
+#include "ops/running_stats_format.h"
+
+namespace rlguard {
+namespace {
+
+constexpr const char* kKeys[] = {"version", "count", "mean", "var"};
+
+}  // namespace
+
+RunningStats::RunningStats(at::IntArrayRef shape, const RunningStatsOptions& options) {
+  TORCH_CHECK_VALUE(std::ranges::all_of(shape, [](int64_t size) { return size >= 0; }),
+                    "RunningStats: shape must have no negative size, but got ", shape);
+  TORCH_CHECK_VALUE(options.dtype == at::kDouble || options.dtype == at::kFloat,
+                    "RunningStats: dtype must be float64 or float32, but got ",
+                    c10::getDtypeNames(options.dtype).first);
+  // The state must stay writable outside inference mode, wherever it was made.
+  const c10::InferenceMode ordinary(false);
+  const auto on_device = at::TensorOptions().device(options.device);
+  count_ = at::zeros(shape, on_device.dtype(at::kLong));
+  mean_ = at::zeros(shape, on_device.dtype(options.dtype));
+  var_ = at::zeros(shape, on_device.dtype(options.dtype));
+}
+
+RunningStats::RunningStats(const RunningStats& other)
+    : count_(other.count_.clone()), mean_(other.mean_.clone()), var_(other.var_.clone()) {}
+
+RunningStats& RunningStats::operator=(const RunningStats& other) {
+  return *this = RunningStats(other);
+}
+
+Health RunningStats::update(const at::Tensor& x, const Mask& mask, const GuardOptions& options) {
+  return Health(api::call("running_stats_update",
+                          {count_, mean_, var_, x, api::optional(mask), options.on_nonfinite})[0]);
+}
+
+void RunningStats::merge(const RunningStats& other) {
+  api::call("running_stats_merge", {count_, mean_, var_, other.count_, other.mean_, other.var_});
+}
+
+Guarded RunningStats::normalize(const at::Tensor& x, const Mask& mask,
+                                const RunningNormalizeOptions& options) const {
+  // Backward needs the state as it is now, and an update may come first.
+  const auto now = [&](const at::Tensor& state) {
+    return x.defined() && x.requires_grad() ? state.clone() : state;
+  };
+  return api::guarded(api::call("running_stats_normalize",
+                                {x, now(count_), now(mean_), now(var_), api::optional(mask),
+                                 options.eps, options.clip, options.on_nonfinite}));
+}
+
+RunningStats& RunningStats::to(at::Device device) {
+  std::tie(count_, mean_, var_) = std::tuple(count_.to(device), mean_.to(device), var_.to(device));
+  return *this;
+}
+
+RunningStats::StateDict RunningStats::state_dict() const {
+  return {{"version", at::scalar_tensor(ops::kRunningStatsVersion, at::kLong)},
+          {"count", count_.clone()},
+          {"mean", mean_.clone()},
+          {"var", var_.clone()}};
+}
+
+void RunningStats::load_state_dict(const StateDict& state) {
+  for (const char* key : kKeys) {
+    TORCH_CHECK_VALUE(state.contains(key) && state.at(key).defined(),
+                      "RunningStats: state must hold the tensor '", key, "', but it is missing");
+  }
+  const at::Tensor& version = state.at("version");
+  TORCH_CHECK_VALUE(version.numel() == 1 && version.scalar_type() == at::kLong,
+                    "RunningStats: version must be one int64");
+  const auto here = [&](const char* key) { return state.at(key).to(mean_.device()); };
+  api::call("_running_stats_load", {count_, mean_, var_, here("count"), here("mean"), here("var"),
+                                    version.item<int64_t>()});
+}
+
+void RunningStats::save(torch::serialize::OutputArchive& archive) const {
+  for (const auto& [key, tensor] : state_dict()) archive.write(key, tensor, /*is_buffer=*/true);
+}
+
+void RunningStats::load(torch::serialize::InputArchive& archive) {
+  StateDict state;
+  for (const char* key : kKeys) archive.try_read(key, state[key], /*is_buffer=*/true);
+  load_state_dict(state);
+}
+
+torch::serialize::OutputArchive& operator<<(torch::serialize::OutputArchive& archive,
+                                            const RunningStats& stats) {
+  stats.save(archive);
+  return archive;
+}
+
+torch::serialize::InputArchive& operator>>(torch::serialize::InputArchive& archive,
+                                           RunningStats& stats) {
+  stats.load(archive);
+  return archive;
+}
+
+}  // namespace rlguard

@@ -1,0 +1,130 @@
+// One autograd node for all operators: it saves the arguments and calls the backward operator.
+#include "ops/autograd.h"
+
+#include <torch/csrc/autograd/VariableTypeUtils.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+namespace rlguard {
+namespace {
+
+using ops::Derivative;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+using torch::jit::Stack;
+
+struct Invocation {
+  const ops::Operator& definition;
+  const c10::OperatorHandle& op;
+  Stack& stack;
+
+  bool in_place() const { return op.schema().is_mutable(); }
+
+  void call_below_autograd() const {
+    if (in_place()) {
+      const at::AutoDispatchBelowAutograd guard;
+      op.callBoxed(stack);
+    } else {
+      const at::AutoDispatchBelowADInplaceOrView guard;
+      op.callBoxed(stack);
+    }
+  }
+};
+
+bool is_tensor(const c10::IValue& value) { return value.isTensor() && value.toTensor().defined(); }
+
+}  // namespace
+
+// Not in the anonymous namespace, since autograd shows its name as the `grad_fn`.
+struct GuardedOp : torch::autograd::Function<GuardedOp> {
+  /// The stack is left with all results; only the differentiable ones pass through autograd.
+  static variable_list forward(AutogradContext* context, at::TensorList inputs,
+                               const Invocation* call) {
+    const Derivative& derivative = call->definition.derivative;
+    const auto given = torch::jit::last(call->stack, call->op.schema().arguments().size());
+    Stack arguments(given.begin(), given.end());
+    call->call_below_autograd();
+    const auto results = torch::jit::last(call->stack, call->op.schema().returns().size());
+
+    variable_list outputs;
+    for (int k = 0; k < derivative.outputs; ++k) {
+      outputs.push_back(call->in_place() ? inputs[k] : results[k].toTensor());
+    }
+    if (call->in_place()) context->mark_dirty(outputs);
+    if (derivative.reads_result) arguments[0] = outputs[0];
+    arguments.insert(arguments.begin(), results.end() - derivative.saved, results.end());
+
+    // Tensors go through save_for_backward, for its version checks and hooks.
+    variable_list tensors;
+    for (c10::IValue& argument : arguments) {
+      tensors.push_back(argument.isTensor() ? std::exchange(argument, {}).toTensor()
+                                            : at::Tensor());
+    }
+    int64_t needs = 0;
+    for (size_t k = 0; k < inputs.size(); ++k) needs |= int64_t{inputs[k].requires_grad()} << k;
+    context->save_for_backward(tensors);
+    context->set_materialize_grads(false);
+    context->saved_data["operator"] = ops::backward_name(call->definition.name);
+    context->saved_data["needs"] = needs;
+    context->saved_data["arguments"] = c10::ivalue::Tuple::create(std::move(arguments));
+    return outputs;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const int64_t needs = context->saved_data["needs"].toInt();
+    const variable_list tensors = context->get_saved_variables();
+    const auto& others = context->saved_data["arguments"].toTupleRef().elements();
+    Stack stack{needs};
+    for (const at::Tensor& gradient : gradients) {
+      stack.push_back(gradient.defined() ? c10::IValue(gradient) : c10::IValue());
+    }
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      stack.push_back(tensors[i].defined() ? c10::IValue(tensors[i]) : others[i]);
+    }
+
+    const std::string name = "rlguard::" + context->saved_data["operator"].toStringRef();
+    const size_t dot = std::min(name.find('.'), name.size());
+    c10::Dispatcher::singleton()
+        .findSchemaOrThrow(name.substr(0, dot).c_str(),
+                           name.c_str() + std::min(dot + 1, name.size()))
+        .callBoxed(stack);
+
+    variable_list results;
+    for (size_t k = 0; k < stack.size(); ++k) {
+      results.push_back(((needs >> k) & 1) != 0 ? stack[k].toTensor() : at::Tensor());
+    }
+    results.emplace_back();  // For the Invocation.
+    return results;
+  }
+};
+
+std::string ops::backward_name(const std::string& name) {
+  const size_t dot = std::min(name.find('.'), name.size());
+  const bool in_place = name[dot - 1] == '_';
+  return "_" + name.substr(0, in_place ? dot - 1 : dot) + "_backward" + name.substr(dot);
+}
+
+void ops::call_with_autograd(const Operator& definition, const c10::OperatorHandle& op,
+                             Stack* stack) {
+  const Invocation call{definition, op, *stack};
+  const Derivative& derivative = definition.derivative;
+  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  variable_list inputs;
+  bool records = false;
+  for (int k = 0; derivative.kernel != nullptr && k < derivative.inputs; ++k) {
+    // The kernel refuses a missing tensor by name.
+    if (!is_tensor(arguments[k])) return call.call_below_autograd();
+    const at::Tensor& input = inputs.emplace_back(arguments[k].toTensor());
+    TORCH_CHECK_NOT_IMPLEMENTED(!input._fw_grad(0).defined(), "rlguard::", definition.name,
+                                " has no forward-mode derivative");
+    records = records || (input.requires_grad() && at::GradMode::is_enabled());
+  }
+  if (!records) return call.call_below_autograd();
+
+  // Autograd itself would only object after the tensor had been overwritten.
+  if (call.in_place()) torch::autograd::check_inplace(inputs[0], true);
+  const variable_list outputs = GuardedOp::apply(at::TensorList(inputs), &call);
+  if (call.in_place()) return;
+  std::ranges::copy(outputs, stack->end() - std::ssize(op.schema().returns()));
+}
+
+}  // namespace rlguard

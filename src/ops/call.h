@@ -1,0 +1,89 @@
+// An operator's arguments by name, checked as they are read.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <initializer_list>
+#include <string>
+
+#include "ops/job.h"
+
+namespace c10 {
+struct FunctionSchema;
+}
+
+namespace rlguard::ops {
+
+using Tensors = std::vector<at::Tensor>;
+
+enum class Kinds : uint8_t { kFloating, kNumeric, kInteger };
+
+/// The numbers that an option accepts. NaN never is one.
+struct Range {
+  double low, high;
+  bool excludes_low;
+  const char* text;
+};
+
+inline constexpr Range kFiniteNonNegative{0, math::kLargest<double>, false,
+                                          "finite and at least 0"};
+inline constexpr Range kNonNegative{0, math::kInfinity, false, "at least 0"};
+inline constexpr Range kPositive{0, math::kInfinity, true, "greater than 0"};
+
+class Call {
+ public:
+  Call(std::string_view operation, const c10::FunctionSchema& schema,
+       c10::ArrayRef<c10::IValue> arguments, bool backward)
+      : operation_(operation), schema_(schema), arguments_(arguments), backward_(backward) {}
+
+  const c10::IValue& operator[](std::string_view name) const;
+
+  /// A tensor of the given kinds, on the device of the first tensor that was read.
+  Input tensor(const char* name, Kinds kinds) const;
+  /// The same, in the shape of `data`.
+  Input tensor_like(const char* name, Kinds kinds, const Input& data) const;
+  /// A value for each position or each row of `data`; `absent` stands in for None.
+  Input per_token_or_row(const char* name, const Input& data, double absent) const;
+  /// Undefined if there is none.
+  at::Tensor mask(const Input& data) const;
+
+  double number(std::string_view name, const Range& range) const;
+  /// Infinity for None.
+  double bound(std::string_view name, const Range& range) const;
+  bool flag(std::string_view name) const { return (*this)[name].toBool(); }
+  /// Not negative; nothing for None.
+  std::optional<int64_t> dim(const Input& data) const;
+  /// The index of a string among `choices`, with hyphens read as underscores.
+  size_t choice(std::string_view name, std::initializer_list<std::string_view> choices) const;
+  Guard guard() const;
+
+  /// In a backward pass: the incoming gradient of output k, which reads as 0 if there is none.
+  Input gradient(int k) const;
+  /// In a backward pass: the k-th saved output.
+  at::Tensor saved(int k) const;
+  /// In a backward pass: room for the gradient of argument k, or undefined if none is needed.
+  at::Tensor gradient_for(int k, const Input& argument) const;
+
+  /// Throws "<operation>: <name> must <expected>, but got <came>".
+  [[noreturn]] void refuse(std::string_view name, std::string_view expected,
+                           std::string_view came) const;
+  [[noreturn]] void refuse_shape(const Input& input, std::string_view expected,
+                                 const Input& other) const;
+  /// Refuses a tensor that cannot be written in place.
+  void check_writable(const Input& input) const;
+
+ private:
+  std::string_view operation_;
+  const c10::FunctionSchema& schema_;
+  c10::ArrayRef<c10::IValue> arguments_;
+  bool backward_;
+  mutable Input first_;
+};
+
+std::string shape_text(const at::Tensor& tensor);
+std::string dtype_text(const at::Tensor& tensor);
+
+/// Whether `tensor` has exactly the first `rank` dimensions of `data`, but for sizes of 1.
+bool broadcasts_over(const at::Tensor& tensor, const at::Tensor& data, int64_t rank);
+
+}  // namespace rlguard::ops

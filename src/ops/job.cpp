@@ -1,0 +1,95 @@
+#include "ops/job.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <cstring>
+
+#include "ops/health_text.h"
+#include "ops/lowering.h"
+#include "ops/scoped_backend.h"
+#include "ops/services.h"
+#include "portable/backend.h"
+#include "rlguard/health.h"
+
+namespace rlguard::ops {
+namespace {
+
+thread_local const ScopedBackend* innermost = nullptr;
+
+/// Null for the portable back end.
+const kernels::Backend* backend_for(const at::Tensor& data) {
+  static const kernels::Backend best_cpu = kernels::cpu_backends().front();
+  if (data.is_cpu()) return innermost != nullptr ? innermost->backend() : &best_cpu;
+  return data.is_cuda() && has_cuda_streams() ? kernels::cuda_backend() : nullptr;
+}
+
+/// `tensor` with the given sizes and no gaps, by the rules of Input.
+at::Tensor dense(const at::Tensor& tensor, at::IntArrayRef sizes) {
+  if (!tensor.defined() || tensor.numel() == 1) return tensor;
+  at::DimVector aligned(tensor.sizes());
+  aligned.resize(sizes.size(), 1);
+  return tensor.reshape(aligned).expand(sizes).contiguous();
+}
+
+void launch_on(const kernels::Backend& backend, const Job& job, kernels::Launch launch) {
+  if (lower(job, launch)) {
+    TorchServices services(job.data().device());
+    backend.run(launch, services);
+    return;
+  }
+  // More separate dimensions than a kernel can index: only a permuted tensor of rank 6 or more.
+  Job copy = job;
+  at::DimVector row_sizes(job.data().sizes());
+  row_sizes.erase(row_sizes.begin() + job.row_dim());
+  copy.mask = dense(job.mask, job.data().sizes());
+  for (Input& input : copy.inputs) input.tensor = dense(input.tensor, job.data().sizes());
+  for (Input& input : copy.row_inputs) input.tensor = dense(input.tensor, row_sizes);
+  if (launch.in_place) copy.outputs[0] = copy.data();
+  TORCH_INTERNAL_ASSERT(lower(copy, launch));
+  TorchServices services(job.data().device());
+  backend.run(launch, services);
+  if (launch.in_place) job.outputs[0].copy_(copy.outputs[0]);
+}
+
+}  // namespace
+
+ScopedBackend::ScopedBackend(const kernels::Backend* backend)
+    : backend_(backend), outer_(innermost) {
+  innermost = this;
+}
+
+ScopedBackend::~ScopedBackend() { innermost = outer_; }
+
+at::Tensor run_formula(int formula, bool counts_rows, const Job& job, const void* params) {
+  const at::Tensor& data = job.data();
+  at::Tensor health;
+  if (job.guard.reports) {
+    health = at::empty({kernels::kHealthWords}, data.options().dtype(at::kLong));
+  }
+  if (data.is_meta()) return health;
+
+  kernels::Launch launch{};
+  launch.formula = formula;
+  launch.params = params;
+  if (health.defined()) {
+    const kernels::Label label = label_of(job, counts_rows);
+    std::memcpy(launch.label, &label, sizeof label);
+  }
+
+  const c10::DeviceGuard device_guard(data.device());
+  if (const kernels::Backend* backend = backend_for(data)) {
+    launch.health = health.defined() ? health.mutable_data_ptr<int64_t>() : nullptr;
+    launch.in_place = !job.outputs.empty() && job.outputs[0].is_same(data);
+    launch_on(*backend, job, launch);
+  } else {
+    portable::run(formula, job, params, launch.label, health);
+  }
+
+  if (job.guard.raises && health[kernels::kBad].item<int64_t>() > 0) {
+    throw NonFiniteError(describe(health));
+  }
+  return health;
+}
+
+}  // namespace rlguard::ops

@@ -1,0 +1,65 @@
+// One call of a formula on tensors, and the choice of a back end for it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
+
+#include <string_view>
+
+#include "kernels/catalog.h"
+#include "kernels/launch.h"
+
+namespace rlguard::ops {
+
+/// An undefined tensor reads as `fill`. A tensor of lower rank than the data lines up with its
+/// leading dimensions, and dimensions of size 1 broadcast.
+struct Input {
+  at::Tensor tensor;
+  const char* name = nullptr;  ///< Needed if a bad value can be found in it.
+  double fill = 0;
+};
+
+inline Input constant(double value) { return {{}, nullptr, value}; }
+
+/// How an operation treats bad values.
+struct Guard {
+  std::string_view operation;
+  math::Policy policy = math::Policy::kSkip;
+  bool raises = false;
+  bool reports = true;  ///< False in backward passes, which make no health.
+};
+
+/// `inputs[0]` gives the data's shape. Row operands have that shape without `dim`, or one element
+/// if rows are pooled. Undefined outputs are not written.
+struct Job {
+  Guard guard;
+  bool float64 = false;
+  int64_t dim = -1;  ///< Not negative, or -1 for the last.
+  bool pooled = false;
+  at::Tensor mask;
+  c10::SmallVector<Input, kernels::kMaxInputs> inputs;
+  c10::SmallVector<at::Tensor, kernels::kMaxOutputs> outputs;
+  at::Tensor valid;
+  c10::SmallVector<Input, kernels::kMaxRowInputs> row_inputs;
+  c10::SmallVector<at::Tensor, kernels::kMaxRowOutputs> row_outputs;
+  at::Tensor row_used;
+  at::Tensor pool_used;
+  /// For ragged rows of 1-dimensional data; see kernels::Geometry.
+  at::Tensor offsets;
+  at::Tensor order;
+  /// If `inputs[0]` is a reshaped argument, the argument: culprits are named by its indices.
+  at::Tensor shown;
+
+  const at::Tensor& data() const { return inputs[0].tensor; }
+  int64_t row_dim() const { return dim >= 0 ? dim : std::max<int64_t>(data().dim() - 1, 0); }
+};
+
+at::Tensor run_formula(int formula, bool counts_rows, const Job& job, const void* params);
+
+/// Runs F on the back end for the data's device. Returns the health, unless the guard wants none.
+template <class F>
+at::Tensor run(const Job& job, const typename F::Params& params = {}) {
+  return run_formula(kernels::Catalog::index_of<F>(), F::kCountsRows, job, &params);
+}
+
+}  // namespace rlguard::ops

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "ops/job.h"
+
+namespace rlguard::ops {
+
+/// Fills in a launch's options, geometry and operands. False if the rows need more than
+/// kernels::kMaxRowDims dimensions.
+bool lower(const Job& job, kernels::Launch& launch);
+
+}  // namespace rlguard::ops

@@ -1,0 +1,136 @@
+// Puts every operator into the dispatcher.
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <fmt/format.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/library.h>
+
+#include "ops/autograd.h"
+
+namespace rlguard::ops {
+namespace {
+
+using torch::jit::Stack;
+
+const Operators& all_operators() {
+  static const Operators all = [] {
+    Operators joined;
+    for (const auto family : {log_ratio_operators, temperature_operators, normalize_operators,
+                              statistics_operators, running_stats_operators, loss_operators}) {
+      std::ranges::move(family(), std::back_inserter(joined));
+    }
+    return joined;
+  }();
+  return all;
+}
+
+class DeviceKernel : public c10::OperatorKernel {
+ public:
+  DeviceKernel(const Operator& definition, bool backward)
+      : definition_(definition), backward_(backward) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) const {
+    const size_t count = op.schema().arguments().size();
+    const std::string_view name = definition_.name;
+    const Call call(name.substr(0, name.find('.')), op.schema(), torch::jit::last(*stack, count),
+                    backward_);
+    Tensors results = backward_ ? definition_.derivative.kernel(call) : definition_.kernel(call);
+    // A schema cannot leave a result out, so one that was not asked for is empty.
+    for (at::Tensor& result : results) {
+      if (result.defined()) continue;
+      const auto some = std::ranges::find_if(results, &at::Tensor::defined);
+      TORCH_CHECK(some != results.end(), "rlguard::", name, ": no gradient was asked for");
+      result = new_tensor(*some, {0}, at::kFloat);
+    }
+    torch::jit::drop(*stack, count);
+    std::ranges::move(results, std::back_inserter(*stack));
+  }
+
+ private:
+  const Operator& definition_;
+  bool backward_;
+};
+
+class AutogradKernel : public c10::OperatorKernel {
+ public:
+  explicit AutogradKernel(const Operator& definition) : definition_(definition) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) const {
+    call_with_autograd(definition_, op, stack);
+  }
+
+ private:
+  const Operator& definition_;
+};
+
+void bump_versions(const c10::OperatorHandle& op, Stack* stack) {
+  const auto& declared = op.schema().arguments();
+  for (size_t i = 0; i < declared.size(); ++i) {
+    const c10::IValue& argument = torch::jit::peek(*stack, i, declared.size());
+    if (declared[i].alias_info() != nullptr && argument.toTensor().defined()) {
+      argument.toTensor().unsafeGetTensorImpl()->bump_version();
+    }
+  }
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  op.callBoxed(stack);
+}
+
+template <class Functor, class... Arguments>
+torch::CppFunction boxed(c10::DispatchKey key, const Arguments&... arguments) {
+  return torch::dispatch(
+      key, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Functor>(arguments...)));
+}
+
+void implement(torch::Library& library, const std::string& name, const Operator& definition,
+               bool backward) {
+  using Key = c10::DispatchKey;
+  for (const Key key : {Key::CPU, Key::CUDA, Key::Meta, Key::CompositeExplicitAutograd}) {
+    library.impl(name.c_str(), boxed<DeviceKernel>(key, definition, backward));
+  }
+}
+
+std::string numbered(std::string_view prefix, int count) {
+  std::string text;
+  for (int k = 0; k < count; ++k) text += fmt::format("{}{}, ", prefix, k);
+  return text;
+}
+
+void define_backward(torch::Library& library, const Operator& definition) {
+  const Derivative& derivative = definition.derivative;
+  const std::string name = backward_name(definition.name);
+  std::string returns = numbered("Tensor gradient", derivative.inputs);
+  returns.resize(returns.size() - 2);
+  const std::string schema = fmt::format(
+      "{}(int needs, {}{}{}) -> ({})", name, numbered("Tensor? grad", derivative.outputs),
+      numbered("Tensor saved", derivative.saved), definition.arguments, returns);
+  library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
+  implement(library, name, definition, true);
+  // This refuses a second derivative, by the backward operator's name.
+  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Autograd,
+                                             torch::autograd::autogradNotImplementedFallback()));
+}
+
+void define(torch::Library& library, const Operator& definition) {
+  const char* name = definition.name.c_str();
+  const std::string schema =
+      fmt::format("{}({}) -> {}", name, definition.arguments, definition.returns);
+  std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag};
+  if (definition.random) tags.push_back(at::Tag::nondeterministic_seeded);
+  library.def(torch::schema(schema.c_str()), std::as_const(tags));
+  implement(library, definition.name, definition, false);
+  library.impl(name, boxed<AutogradKernel>(c10::DispatchKey::Autograd, definition));
+  if (definition.arguments.find('!') != std::string::npos) {
+    library.impl(name, torch::dispatch(c10::DispatchKey::ADInplaceOrView,
+                                       torch::CppFunction::makeFromBoxedFunction<bump_versions>()));
+  } else if (definition.derivative.kernel != nullptr) {
+    // An in-place operator shares this with its twin.
+    define_backward(library, definition);
+  }
+}
+
+}  // namespace
+
+TORCH_LIBRARY(rlguard, library) {
+  for (const Operator& definition : all_operators()) define(library, definition);
+}
+
+}  // namespace rlguard::ops

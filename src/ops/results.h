@@ -1,0 +1,66 @@
+// Dtypes and fresh tensors for results. Sizes may be symbolic.
+#pragma once
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+#include "ops/job.h"
+
+namespace rlguard::ops {
+
+inline bool has_float64(c10::ArrayRef<Input> inputs) {
+  return std::ranges::any_of(inputs, [](const Input& input) {
+    return input.tensor.defined() && input.tensor.scalar_type() == at::kDouble;
+  });
+}
+
+inline at::ScalarType compute_dtype(const Job& job) {
+  return job.float64 ? at::kDouble : at::kFloat;
+}
+
+inline double largest_of(at::ScalarType dtype) {
+  if (dtype == at::kHalf) return std::numeric_limits<at::Half>::max();
+  if (dtype == at::kBFloat16) return std::numeric_limits<at::BFloat16>::max();
+  return dtype == at::kFloat ? math::kLargest<float> : math::kLargest<double>;
+}
+
+inline at::Tensor new_tensor(const at::Tensor& beside, c10::SymIntArrayRef sizes,
+                             at::ScalarType dtype) {
+  return at::empty_symint(sizes, beside.options().dtype(dtype));
+}
+
+inline at::Tensor per_position(const at::Tensor& data, at::ScalarType dtype) {
+  return new_tensor(data, data.sym_sizes(), dtype);
+}
+
+inline at::Tensor per_row(const Job& job, at::ScalarType dtype) {
+  c10::SymDimVector sizes(job.data().sym_sizes());
+  if (!sizes.empty()) sizes.erase(sizes.begin() + job.row_dim());
+  return new_tensor(job.data(), sizes, dtype);
+}
+
+/// Room for a row output.
+inline at::Tensor per_row_or_pool(const Job& job, at::ScalarType dtype) {
+  return job.pooled ? new_tensor(job.data(), {}, dtype) : per_row(job, dtype);
+}
+
+/// Runs a formula that has one output, and gives value, valid and health.
+template <class F>
+std::vector<at::Tensor> run_guarded(Job job, const typename F::Params& params,
+                                    at::ScalarType dtype) {
+  job.outputs = {per_position(job.data(), dtype)};
+  job.valid = per_position(job.data(), at::kBool);
+  return {job.outputs[0], job.valid, run<F>(job, params)};
+}
+
+/// Runs a formula whose outputs are gradients, and gives them.
+template <class F>
+std::vector<at::Tensor> run_gradient(Job job, const typename F::Params& params,
+                                     std::vector<at::Tensor> gradients) {
+  job.outputs.assign(gradients.begin(), gradients.end());
+  run<F>(job, params);
+  return gradients;
+}
+
+}  // namespace rlguard::ops

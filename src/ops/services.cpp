@@ -1,0 +1,55 @@
+#include "ops/services.h"
+
+#include <ATen/ops/empty.h>
+#include <dlfcn.h>
+#include <torch/csrc/stable/c/shim.h>
+
+namespace rlguard::ops {
+namespace {
+
+using GetStream = AOTITorchError (*)(int32_t device, void** stream);
+
+/// Looked up at run time, so that one library serves CPU-only and CUDA builds of torch.
+GetStream stream_getter() {
+  static const GetStream getter = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    void* symbol =
+        library != nullptr ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
+    return reinterpret_cast<GetStream>(symbol);
+  }();
+  return getter;
+}
+
+}  // namespace
+
+bool has_cuda_streams() { return stream_getter() != nullptr; }
+
+void TorchServices::parallel_for(int64_t count, const std::function<void(int64_t, int64_t)>& body) {
+  // Unlike at::parallel_for, the C entry point uses all threads without our being built with
+  // OpenMP.
+  const auto* context = &body;
+  const AOTITorchError error = torch_parallel_for(
+      0, count, 1,
+      [](int64_t begin, int64_t end, void* held) {
+        (**static_cast<decltype(&context)>(held))(begin, end);
+      },
+      static_cast<void*>(&context));
+  TORCH_CHECK(error == AOTI_TORCH_SUCCESS, "rlguard: a worker thread failed");
+}
+
+void* TorchServices::scratch(size_t bytes) {
+  const auto options = at::TensorOptions().device(device_).dtype(at::kByte);
+  return scratch_.emplace_back(at::empty({static_cast<int64_t>(bytes)}, options))
+      .mutable_data_ptr();
+}
+
+void* TorchServices::stream() {
+  void* stream = nullptr;
+  if (device_.is_cuda()) {
+    TORCH_CHECK(stream_getter()(device_.index(), &stream) == AOTI_TORCH_SUCCESS,
+                "rlguard: cannot get the current stream of ", device_);
+  }
+  return stream;
+}
+
+}  // namespace rlguard::ops

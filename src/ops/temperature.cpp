@@ -1,0 +1,108 @@
+#include <cmath>
+
+#include "ops/operator.h"
+
+namespace rlguard::ops {
+namespace {
+
+Input read_temperature(const Call& call, const Input& logits) {
+  if (call["temperature"].isDouble()) return {{}, "temperature", call["temperature"].toDouble()};
+  Input temperature = call.tensor("temperature", Kinds::kNumeric);
+  const at::Tensor& given = temperature.tensor;
+  const int64_t rank = logits.tensor.dim();
+  const bool column = broadcasts_over(given, logits.tensor, rank) && given.sym_size(-1) == 1;
+  if (given.dim() > 0 && !column && !broadcasts_over(given, logits.tensor, rank - 1)) {
+    call.refuse_shape(temperature, "hold one value for each row of", logits);
+  }
+  return temperature;
+}
+
+/// A number that float32 would round to 0 or infinity, or hold with few digits.
+bool needs_float64(double number) {
+  const double size = std::abs(number);
+  return std::isfinite(size) && size > 0 &&
+         (size < std::numeric_limits<float>::min() || size > math::kLargest<float>);
+}
+
+Job temperature_job(const Call& call) {
+  const Input logits = call.tensor("logits", Kinds::kFloating);
+  if (logits.tensor.dim() == 0) call.refuse("logits", "have at least one dimension", "shape []");
+  const Input temperature = read_temperature(call, logits);
+  return {.guard = call.guard(),
+          .float64 = has_float64({logits, temperature}) || needs_float64(temperature.fill),
+          .inputs = {logits},
+          .row_inputs = {temperature}};
+}
+
+math::TemperatureParams params_of(const Job& job) { return {largest_of(job.data().scalar_type())}; }
+
+/// Gives valid, health and the divisors of the gradient.
+Tensors scale_into(const at::Tensor& output, Job job) {
+  job.outputs = {output};
+  job.row_used = per_row(job, at::kBool);
+  job.row_outputs = {per_row(job, compute_dtype(job))};
+  return {job.row_used, run<math::Temperature>(job, params_of(job)), job.row_outputs[0]};
+}
+
+Tensors forward(const Call& call) {
+  const Job job = temperature_job(call);
+  const at::Tensor value = per_position(job.data(), job.data().scalar_type());
+  Tensors results = scale_into(value, job);
+  results.insert(results.begin(), value);
+  return results;
+}
+
+Tensors forward_in_place(const Call& call) {
+  Job job = temperature_job(call);
+  call.check_writable(job.inputs[0]);
+  at::Tensor& temperature = job.row_inputs[0].tensor;
+  if (temperature.defined() && temperature.is_alias_of(job.data()))
+    temperature = temperature.clone();
+  // A dry run, so that nothing has been written if it throws.
+  if (job.guard.raises) run<math::Temperature>(job, params_of(job));
+  return scale_into(job.data(), job);
+}
+
+/// Here "logits" is the forward result.
+Tensors backward(const Call& call) {
+  Job job = temperature_job(call);
+  const Input temperature = job.row_inputs[0];
+  job.inputs.push_back(call.gradient(0));
+  job.row_inputs = {{call.saved(0)}};
+  Tensors gradients{call.gradient_for(0, job.inputs[0])};
+  if (gradients[0].defined())
+    run_gradient<math::TemperatureLogitGradient>(job, params_of(job), gradients);
+  if (!temperature.tensor.defined()) return gradients;
+
+  const at::Tensor& of_temperature = gradients.emplace_back(call.gradient_for(1, temperature));
+  if (of_temperature.defined()) {
+    job.row_outputs = {per_row(job, compute_dtype(job))};
+    run<math::TemperatureGradient>(job, params_of(job));
+    const at::Tensor& rows = job.row_outputs[0];
+    const bool column = of_temperature.dim() > rows.dim();
+    of_temperature.copy_(
+        (column ? rows.unsqueeze(-1) : rows).sum_to_size_symint(of_temperature.sym_sizes()));
+  }
+  return gradients;
+}
+
+}  // namespace
+
+Operators temperature_operators() {
+  Operators operators;
+  const auto add = [&](const std::string& overload, const std::string& type, int inputs) {
+    const std::string rest = " logits, " + type + " temperature, *, str on_nonfinite='skip'";
+    const std::string returns = "Tensor valid, Tensor health, Tensor divisors)";
+    const Derivative derivative{
+        .kernel = backward, .inputs = inputs, .saved = 1, .reads_result = true};
+    operators.push_back({"apply_temperature" + overload, "Tensor" + rest,
+                         "(Tensor value, " + returns, forward, derivative});
+    operators.push_back({"apply_temperature_" + overload, "Tensor(a!)" + rest, "(" + returns,
+                         forward_in_place, derivative});
+  };
+  add("", "Tensor", 2);
+  add(".number", "float", 1);
+  return operators;
+}
+
+}  // namespace rlguard::ops

@@ -1,0 +1,81 @@
+#include "ops/token_loss.h"
+
+namespace rlguard::ops {
+namespace {
+
+using math::Reduction;
+
+Reduction read_reduction(const Call& call, Reduction usual) {
+  if (call["reduction"].isNone()) return usual;
+  constexpr Reduction kReductions[] = {kTokenMean,
+                                       kSeqMeanTokenMean,
+                                       {Reduction::kRows, false, false},
+                                       {Reduction::kOne, false, false},
+                                       {Reduction::kOne, false, true}};
+  return kReductions[call.choice(
+      "reduction", {"token_mean", "seq_mean_token_mean", "seq_mean_token_sum", "sum", "none"})];
+}
+
+}  // namespace
+
+LossJob::LossJob(const Call& call, c10::ArrayRef<Input> inputs, Reduction usual)
+    : call_(call),
+      reduction_(read_reduction(call, usual)),
+      job_{.guard = call.guard(),
+           .float64 = has_float64(inputs),
+           .pooled = true,
+           .mask = call.mask(inputs[0]),
+           .inputs = {inputs.begin(), inputs.end()}} {}
+
+Input LossJob::read_denominator() {
+  const bool is_number = !call_["denominator"].isNone();
+  const bool is_tensor = !call_["denominator_tensor"].isNone();
+  if (!is_number && !is_tensor) return constant(1);
+  if (is_number && is_tensor) call_.refuse("denominator", "be a number or a tensor", "both");
+  if (reduction_.divisor == Reduction::kOne) {
+    call_.refuse("denominator", "go with a reduction that divides by a count",
+                 "reduction '" + call_["reduction"].toStringRef() + "'");
+  }
+  reduction_.divisor = Reduction::kGiven;
+  if (is_number) return constant(call_.number("denominator", kFiniteNonNegative));
+
+  const at::Tensor given = call_.tensor("denominator_tensor", Kinds::kNumeric).tensor;
+  if (given.sym_numel() != 1)
+    call_.refuse("denominator", "have one element", "shape " + shape_text(given));
+  return {given.view(at::IntArrayRef()), "denominator"};
+}
+
+bool LossJob::needs_row_counts() const {
+  return reduction_.row_means || job_.guard.policy == math::Policy::kSkipRow;
+}
+
+Tensors LossJob::add_results(int metrics) {
+  job_.row_inputs = {read_denominator()};
+  const at::Tensor& data = job_.data();
+  const at::ScalarType dtype = compute_dtype(job_);
+  const bool per_token = reduction_.per_token;
+  const at::Tensor value = per_token ? per_position(data, dtype) : new_tensor(data, {}, dtype);
+  const at::Tensor divisor = new_tensor(data, {}, dtype);
+  const at::Tensor means = new_tensor(data, {metrics}, dtype);
+  if (per_token) {
+    job_.outputs = {value};
+    job_.valid = per_position(data, at::kBool);
+  }
+  if (needs_row_counts()) job_.row_used = per_row(job_, dtype);
+  job_.row_outputs = {per_token ? at::Tensor() : value, divisor};
+  for (int k = 0; k < metrics; ++k) job_.row_outputs.push_back(means[k]);
+  return {value, job_.valid, means, {}, divisor, job_.row_used};
+}
+
+void LossJob::add_incoming_gradient() {
+  const bool per_token = reduction_.per_token;
+  job_.pooled = false;
+  job_.inputs.push_back(per_token ? call_.gradient(0) : constant(1));
+  job_.row_inputs = {per_token ? constant(1) : call_.gradient(0),
+                     per_token ? constant(1) : Input{call_.saved(0)},
+                     needs_row_counts() ? Input{call_.saved(1)} : constant(1)};
+  // The row counts already say which rows were dropped, so one pass is enough.
+  if (job_.guard.policy == math::Policy::kSkipRow) job_.guard.policy = math::Policy::kSkip;
+}
+
+}  // namespace rlguard::ops

@@ -1,0 +1,12 @@
+// The back end for any device: the same formulas, with whole tensors as lanes.
+#pragma once
+
+#include "ops/job.h"
+
+namespace rlguard::portable {
+
+/// Uses float64 only if the job does. `health` may be undefined.
+void run(int formula, const ops::Job& job, const void* params, const int64_t* label,
+         const at::Tensor& health);
+
+}  // namespace rlguard::portable

@@ -1,0 +1,35 @@
+// How positions and rows are laid out as tensors that broadcast against each other.
+#pragma once
+
+#include <memory>
+
+#include "ops/job.h"
+
+namespace rlguard::portable {
+
+enum class Fold : uint8_t { kSum, kMin, kMax };
+
+class Layout {
+ public:
+  static std::unique_ptr<Layout> of(const ops::Job& job);
+  virtual ~Layout() = default;
+
+  /// An operand with a value per position, by the rules of ops::Input, at its full size.
+  virtual at::Tensor positions(const at::Tensor& operand) const = 0;
+  virtual void write_positions(const at::Tensor& output, const at::Tensor& values) const = 0;
+  /// Each position's distance from the start of its row.
+  virtual at::Tensor steps() const = 0;
+
+  /// A row operand, as values that broadcast along each row.
+  virtual at::Tensor rows(const at::Tensor& operand) const = 0;
+  /// Reduces each row, to values that broadcast along it. A row of no length gives 0.
+  virtual at::Tensor fold(Fold how, const at::Tensor& positions) const = 0;
+  /// Such values in one dimension, with one element for each row.
+  virtual at::Tensor list(const at::Tensor& rows) const = 0;
+  /// The number of rows that the health counts.
+  virtual at::Tensor row_count() const = 0;
+  /// The row-major index of the position `steps` into each row.
+  virtual at::Tensor index_at(const at::Tensor& steps) const = 0;
+};
+
+}  // namespace rlguard::portable
