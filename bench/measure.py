@@ -1,0 +1,141 @@
+"""Turns a workload into calls, checks that they agree, and times them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from data import Data, Layout
+from fairness import check_agreement, check_vectorised
+from operations import Arguments, Formula, Operation
+from timing import Timer, Timing
+from workloads import Sweep, Workload
+
+RLGUARD, EAGER, FLOOR = "rlguard", "eager", "floor"
+COMPILED, COMPILED_FLOAT_MASK = "torch.compile", "torch.compile, float mask"
+
+Results = tuple[Tensor, ...]
+Side = Callable[[], Results]
+
+
+@dataclass(frozen=True)
+class Target:
+    side: str
+    bound: float
+    ratio: float  # rlguard's time over the floor's, or a peer's time over rlguard's.
+    met: bool
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    timings: dict[str, Timing]
+    targets: list[Target]
+
+
+@dataclass(frozen=True)
+class LayoutCost:
+    layout: str
+    bytes_moved: int
+    timings: dict[str, Timing]
+
+
+def _bind(operation: Operation, formula: Formula, arguments: Arguments) -> Side:
+    def forward() -> Results:
+        results = formula(*arguments)
+        return results if isinstance(results, tuple) else (results,)
+
+    if not operation.backward:
+        return forward
+    leaf = arguments[0]
+    assert isinstance(leaf, Tensor)
+    leaf.requires_grad_()
+
+    def forward_and_backward() -> Results:
+        results = forward()
+        return *results, *torch.autograd.grad(results[0], leaf)
+
+    return forward_and_backward
+
+
+def _exact_results(operation: Operation, layout: Layout, device: torch.device) -> Results:
+    arguments = operation.inputs(Data(layout, device, reference=True))
+    return _bind(operation, operation.textbook, arguments)()
+
+
+def _compiled_sides(workload: Workload, arguments: Arguments, timer: Timer) -> dict[str, Side]:
+    """Inductor's CPU code is slow to load a bool mask, so it also gets a float one, for free."""
+    operation = workload.operation
+    inputs = {COMPILED: arguments}
+    if any(isinstance(a, Tensor) and a.dtype == torch.bool for a in arguments):
+        float_mask = replace(workload.layout, mask_dtype=torch.float32)
+        inputs[COMPILED_FLOAT_MASK] = operation.inputs(Data(float_mask, timer.device))
+
+    torch.compiler.reset()  # Or a formula with many workloads would reach the recompile limit.
+    forms = [
+        torch.compile(form, fullgraph=True, dynamic=False)
+        for form in (operation.textbook, *operation.rewrites)
+    ]
+    candidates = {side: [_bind(operation, form, inputs[side]) for form in forms] for side in inputs}
+    if timer.device.type == "cpu":
+        for side, calls in candidates.items():
+            for call in calls:
+                check_vectorised(f"{workload}: {side}", call)
+    return {side: _fastest(calls, timer) for side, calls in candidates.items()}
+
+
+def _fastest(calls: list[Side], timer: Timer) -> Side:
+    if len(calls) == 1:
+        return calls[0]
+    timings = timer.measure({call: call for call in calls})
+    return min(calls, key=lambda call: timings[call].median)
+
+
+def _judge(workload: Workload, timings: dict[str, Timing]) -> list[Target]:
+    targets = []
+    if (least := workload.speedup_over_compile) is not None:
+        for side in (COMPILED, COMPILED_FLOAT_MASK):
+            if side in timings:
+                speedup = timings[side].median / timings[RLGUARD].median
+                targets.append(Target(side, least, speedup, speedup >= least))
+    if (most := workload.slowdown_from_floor) is not None:
+        slowdown = timings[RLGUARD].median / timings[FLOOR].median
+        targets.append(Target(FLOOR, most, slowdown, slowdown <= most))
+    return targets
+
+
+def compare_sides(workload: Workload, timer: Timer) -> Comparison:
+    operation = workload.operation
+    arguments = operation.inputs(Data(workload.layout, timer.device))
+    formulas = {RLGUARD: operation.guarded, EAGER: operation.textbook, **operation.peers}
+    sides = {side: _bind(operation, formula, arguments) for side, formula in formulas.items()}
+    sides |= _compiled_sides(workload, arguments, timer)
+
+    exact = _exact_results(operation, workload.layout, timer.device)
+    for side, call in sides.items():
+        check_agreement(f"{workload}: {side}", call(), exact)
+    timings = timer.measure({**sides, FLOOR: partial(operation.floor, *arguments)})
+    return Comparison(str(workload), timings, _judge(workload, timings))
+
+
+def compare_layouts(sweep: Sweep, timer: Timer) -> list[LayoutCost]:
+    """Only rlguard is checked: on NaN and in half precision the eager formula is wrong."""
+    operation = sweep.operation
+    calls: dict[tuple[Layout, str], Side] = {}
+    bytes_moved = {}
+    for layout in sweep.layouts:
+        arguments = operation.inputs(Data(layout, timer.device))
+        calls[layout, RLGUARD] = _bind(operation, operation.guarded, arguments)
+        calls[layout, EAGER] = _bind(operation, operation.textbook, arguments)
+        results = calls[layout, RLGUARD]()
+        exact = _exact_results(operation, layout, timer.device)
+        check_agreement(f"{operation.name}, {layout}: {RLGUARD}", results, exact)
+        bytes_moved[layout] = sum(t.nbytes for t in (*arguments, *results) if isinstance(t, Tensor))
+
+    timings = timer.measure(calls)
+    return [
+        LayoutCost(str(layout), size, {side: timings[layout, side] for side in (RLGUARD, EAGER)})
+        for layout, size in bytes_moved.items()
+    ]

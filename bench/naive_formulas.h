@@ -1,0 +1,73 @@
+// The unguarded LibTorch formulas that rlguard replaces. Each returns what its rlguard call does.
+#pragma once
+
+#include <ATen/TensorOperators.h>
+#include <ATen/core/Tensor.h>
+
+#include <cmath>
+#include <vector>
+
+namespace naive {
+
+using at::Tensor;
+using Tensors = std::vector<Tensor>;
+
+inline Tensor masked_mean(const Tensor& x, const Tensor& mask, const Tensor& count) {
+  return (x * mask).sum() / count;
+}
+
+/// The loss, `pg_clipfrac` and `ppo_kl`.
+inline Tensors policy_loss(const Tensor& log_probs, const Tensor& old_log_probs,
+                           const Tensor& advantages, const Tensor& mask) {
+  const Tensor count = mask.count_nonzero();
+  const Tensor log_ratio = log_probs - old_log_probs;
+  const Tensor ratio = log_ratio.exp();
+  const Tensor cost = -advantages;
+  const Tensor unclipped = cost * ratio;
+  const Tensor clipped = cost * ratio.clamp(0.8, 1.2);
+  return {masked_mean(unclipped.maximum(clipped), mask, count),
+          (clipped > unclipped).logical_and(mask).count_nonzero() / count,
+          -masked_mean(log_ratio.detach(), mask, count)};
+}
+
+/// The mean, variance, minimum and maximum.
+inline Tensors masked_stats(const Tensor& x, const Tensor& mask) {
+  const Tensor count = mask.count_nonzero();
+  const Tensor mean = masked_mean(x, mask, count);
+  return {mean, masked_mean((x - mean).square(), mask, count - 1), x.where(mask, INFINITY).min(),
+          x.where(mask, -INFINITY).max()};
+}
+
+inline Tensor centered(const Tensor& x, const Tensor& mask, const Tensor& count) {
+  return (x - masked_mean(x, mask, count)) * mask;
+}
+
+inline Tensor whiten(const Tensor& x, const Tensor& mask) {
+  const Tensor count = mask.count_nonzero();
+  const Tensor deviation = centered(x, mask, count);
+  return deviation * (deviation.square().sum() / (count - 1) + 1e-8).rsqrt();
+}
+
+inline Tensor pearson(const Tensor& x, const Tensor& y, const Tensor& mask) {
+  const Tensor count = mask.count_nonzero();
+  const Tensor dx = centered(x, mask, count);
+  const Tensor dy = centered(y, mask, count);
+  return (dx * dy).sum() / (dx.square().sum() * dy.square().sum()).sqrt();
+}
+
+inline Tensor masked_log_ratio(const Tensor& log_p, const Tensor& log_q, const Tensor& mask) {
+  return (log_p - log_q).clamp(-20, 20) * mask;
+}
+
+inline Tensor l2_normalize(const Tensor& x, const Tensor& mask) {
+  const Tensor kept = x * mask;
+  return kept / kept.norm(2, -1, /*keepdim=*/true).clamp_min(1e-12);
+}
+
+inline Tensor group_normalize(const Tensor& scores, int64_t group_size) {
+  const Tensor groups = scores.view({-1, group_size});
+  const Tensor std = groups.std(1, /*unbiased=*/true, /*keepdim=*/true);
+  return ((groups - groups.mean(1, /*keepdim=*/true)) / (std + 1e-6)).flatten();
+}
+
+}  // namespace naive

@@ -1,0 +1,95 @@
+"""The results as Markdown."""
+
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+from measure import EAGER, FLOOR, RLGUARD, Comparison, LayoutCost
+from timing import Timing
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    found = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
+    return found[1] if found else platform.machine()
+
+
+def describe_machine(device: torch.device) -> str:
+    parts = [
+        f"{_processor()} ({torch.backends.cpu.get_cpu_capability()})",
+        f"threads: {torch.get_num_threads()}",
+        f"torch {torch.__version__}",
+    ]
+    if device.type == "cuda":
+        parts.insert(0, torch.cuda.get_device_name(device))
+    return "; ".join(parts)
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [header, ["-" * width for width in widths], *rows]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def _milliseconds(timing: Timing) -> str:
+    return f"{timing.median * 1e3:#.3g}".rstrip(".") + f" ±{timing.spread:.0%}"
+
+
+def _side_cell(timings: dict[str, Timing], side: str) -> str:
+    if side not in timings:
+        return ""
+    if side == RLGUARD:
+        return _milliseconds(timings[side])
+    return f"{_milliseconds(timings[side])} ({timings[side].median / timings[RLGUARD].median:.2f}x)"
+
+
+def sides_table(comparisons: list[Comparison]) -> str:
+    seen = dict.fromkeys(side for comparison in comparisons for side in comparison.timings)
+    sides = sorted(seen, key=lambda side: side == FLOOR)
+    rows = [[c.name, *(_side_cell(c.timings, side) for side in sides)] for c in comparisons]
+    return (
+        "Median ms ± half the interquartile range, and in brackets that time over rlguard's.\n"
+        "The floor only moves the same bytes; for temperature it is a bare division.\n\n"
+        + _table(["Work", *sides], rows)
+    )
+
+
+def targets_table(comparisons: list[Comparison]) -> str:
+    rows = [
+        [
+            comparison.name,
+            f"within {target.bound:g}x of the floor"
+            if target.side == FLOOR
+            else f"{target.bound:g}x {target.side}",
+            f"{target.ratio:.2f}x",
+            "met" if target.met else "missed",
+        ]
+        for comparison in comparisons
+        for target in comparison.targets
+    ]
+    return _table(["Work", "Target", "Measured", "Verdict"], rows)
+
+
+def _layout_cells(cost: LayoutCost, usual: LayoutCost) -> list[str]:
+    def per_byte(of: LayoutCost, side: str) -> float:
+        return of.timings[side].median * 1e12 / of.bytes_moved
+
+    return [
+        cost.layout,
+        _milliseconds(cost.timings[RLGUARD]),
+        f"{per_byte(cost, RLGUARD):.1f}",
+        f"{per_byte(cost, RLGUARD) / per_byte(usual, RLGUARD):.2f}x",
+        f"{per_byte(cost, EAGER):.1f}",
+    ]
+
+
+def layouts_table(costs_by_operation: dict[str, list[LayoutCost]]) -> str:
+    rows = [
+        [name if cost is costs[0] else "", *_layout_cells(cost, usual=costs[0])]
+        for name, costs in costs_by_operation.items()
+        for cost in costs
+    ]
+    header = ["Work", "Layout", "rlguard ms", "rlguard ps/B", "Over the first", "eager ps/B"]
+    return "Picoseconds per byte of inputs and results.\n\n" + _table(header, rows)

@@ -1,0 +1,79 @@
+"""What is measured. A new benchmark is an `Operation`, and an entry here."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+import operations as ops
+from data import Layout
+from operations import Operation
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A row of the first table: every side, on one layout."""
+
+    operation: Operation
+    layout: Layout
+    speedup_over_compile: float | None = None  # A target: at least this.
+    slowdown_from_floor: float | None = None  # A target: at most this.
+
+    def __str__(self) -> str:
+        return f"{self.operation.name}, {self.layout}"
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Rows of the second table: rlguard and eager, on layouts that are compared with the first."""
+
+    operation: Operation
+    layouts: list[Layout]
+
+    def __str__(self) -> str:
+        return f"{self.operation.name}, layouts"
+
+
+TOKENS = Layout((512, 8192))
+ROWS = replace(TOKENS, dim=-1)
+COLUMNS = replace(TOKENS, dim=0)
+LOGITS = Layout((64, 151_936))
+
+WORKLOADS = [
+    Workload(ops.PPO, TOKENS, speedup_over_compile=2),
+    Workload(ops.PPO, Layout((8, 1024))),
+    Workload(ops.MASKED_STATS, TOKENS, speedup_over_compile=4),
+    Workload(ops.MASKED_MEAN, TOKENS),
+    Workload(ops.WHITEN, TOKENS),
+    Workload(ops.MASKED_LOG_RATIO, TOKENS),
+    Workload(ops.L2_NORMALIZE, ROWS),
+    Workload(ops.PEARSON, TOKENS),
+    Workload(ops.GROUP_NORMALIZE, Layout((512, 8))),
+    Workload(ops.APPLY_TEMPERATURE, LOGITS, slowdown_from_floor=1.25),
+]
+
+
+def shapes(usual: Layout) -> list[Layout]:
+    awkward = [(1, 2**22), (2**20, 4), (2**16, 64), (513, 8191), (113_359, 37)]
+    return [replace(usual, shape=shape) for shape in awkward]
+
+
+def dtypes(usual: Layout) -> list[Layout]:
+    return [replace(usual, dtype=dtype) for dtype in (torch.bfloat16, torch.float16)]
+
+
+def all_layouts(usual: Layout) -> list[Layout]:
+    masks = [replace(usual, mask_dtype=dtype) for dtype in (torch.int64, torch.float32)]
+    nans = [replace(usual, nan_share=share) for share in (0.01, 0.5)]
+    return [usual, *shapes(usual), *masks, *dtypes(usual), *nans]
+
+
+LEADING_DIMENSION = [COLUMNS, replace(COLUMNS, shape=(2**20, 4))]
+
+SWEEPS = [
+    Sweep(ops.PPO, all_layouts(TOKENS)),
+    Sweep(ops.MASKED_STATS, [*all_layouts(ROWS), *LEADING_DIMENSION]),
+    Sweep(ops.WHITEN, [*all_layouts(ROWS), *LEADING_DIMENSION]),
+    Sweep(ops.L2_NORMALIZE, [ROWS, *shapes(ROWS), *dtypes(ROWS), *LEADING_DIMENSION]),
+    Sweep(ops.MASKED_LOG_RATIO, all_layouts(TOKENS)),
+    Sweep(ops.APPLY_TEMPERATURE, [TOKENS, *shapes(TOKENS), *dtypes(TOKENS)]),
+]
