@@ -1,0 +1,54 @@
+rlguard_need_googletest()
+
+# Most of a test's time is spent inside torch and the library, so compile time matters more.
+function(rlguard_test_settings target)
+  target_include_directories(${target} PUBLIC cpp "${rlguard_SOURCE_DIR}/src")
+  target_link_libraries(${target} PUBLIC rlguard::rlguard GTest::gtest)
+  target_compile_definitions(${target} PRIVATE AT_PER_OPERATOR_HEADERS)
+  target_compile_options(${target} PRIVATE -O0)
+  rlguard_warn(${target})
+endfunction()
+
+# These loop over every element of every result.
+set(per_element_sources cpp/laws/harness.cpp cpp/laws/oracle.cpp cpp/laws/references.cpp)
+set_source_files_properties(${per_element_sources} PROPERTIES COMPILE_OPTIONS -O1)
+
+# Everything that runs on each subject. A program links this and defines subjects().
+add_library(rlguard_suites OBJECT
+  ${per_element_sources}
+  cpp/families/losses_test.cpp
+  cpp/families/normalize_test.cpp
+  cpp/families/statistics_test.cpp
+  cpp/families/temperature_test.cpp
+  cpp/laws/guards_test.cpp
+  cpp/laws/inputs_test.cpp
+  cpp/laws/operator_test.cpp
+  cpp/laws/range_test.cpp
+  cpp/laws/table.cpp
+  cpp/support/tensors.cpp)
+rlguard_test_settings(rlguard_suites)
+
+add_executable(rlguard_tests
+  cpp/api/checkpoint_test.cpp
+  cpp/api/dispatcher_test.cpp
+  cpp/api/errors_test.cpp
+  cpp/api/health_test.cpp
+  cpp/api/huge_test.cpp
+  cpp/support/subjects.cpp)
+rlguard_test_settings(rlguard_tests)
+target_link_libraries(rlguard_tests PRIVATE rlguard_suites rlguard_fmt GTest::gtest_main)
+
+# Few processes: each has to load torch, and the subjects in one share their references.
+function(rlguard_add_tests name filter)
+  add_test(NAME ${name} COMMAND rlguard_tests --gtest_brief=1 "--gtest_filter=${filter}")
+  # Idle threads that spin, and fresh pages for each large tensor, would double the time.
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT
+    "OMP_WAIT_POLICY=PASSIVE;MALLOC_MMAP_THRESHOLD_=33554432;MALLOC_TRIM_THRESHOLD_=1073741824")
+endfunction()
+
+rlguard_add_tests(api "-*/on_*:*_on_*")
+rlguard_add_tests(cpu_and_portable "*on_cpu_*:*on_portable-Huge*")
+rlguard_add_tests(cuda "*on_cuda")
+rlguard_add_tests(huge "Huge*on_cpu_*")
+set_tests_properties(cuda PROPERTIES SKIP_REGULAR_EXPRESSION "CUDA cannot run")
+set_tests_properties(huge PROPERTIES LABELS slow)

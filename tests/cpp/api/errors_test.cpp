@@ -1,0 +1,217 @@
+// The type and the exact text of each refusal.
+#include "rlguard/rlguard.h"
+#include "support/tensors.h"
+
+#define EXPECT_REFUSED(Type, call, text) EXPECT_EQ(message_of<c10::Type>([&] { call; }), text)
+
+namespace rlguard::test {
+namespace {
+
+at::Tensor ones(at::IntArrayRef shape, at::ScalarType dtype = at::kFloat) {
+  return from_values({1}, dtype).new_ones(shape);
+}
+
+class Errors : public testing::Test {
+ protected:
+  const at::Tensor x = ones({2, 3});
+  const at::Tensor longs = ones({2, 3}, at::kLong);
+  const at::Tensor complex = ones({2, 3}, at::kComplexFloat);
+  const at::Tensor elsewhere = x.to(at::kMeta);
+};
+
+TEST_F(Errors, CommonArguments) {
+  EXPECT_REFUSED(ValueError, masked_mean(x, ones({2})),
+                 "masked_mean: mask must have the same size, or 1, in each dimension of x [2, 3], "
+                 "but got shape [2]");
+  EXPECT_REFUSED(ValueError, masked_mean(x, ones({2, 2})),
+                 "masked_mean: mask must have the same size, or 1, in each dimension of x [2, 3], "
+                 "but got shape [2, 2]");
+  EXPECT_REFUSED(ValueError, masked_mean(ones({1, 3}), x),
+                 "masked_mean: mask must have the same size, or 1, in each dimension of x [1, 3], "
+                 "but got shape [2, 3]");
+  EXPECT_REFUSED(TypeError, masked_mean(x, complex),
+                 "masked_mean: mask must be a bool, integer or floating tensor, but got complex64");
+  EXPECT_REFUSED(ValueError, masked_mean(x, elsewhere),
+                 "masked_mean: mask must be on the device of x (cpu), but got meta");
+  EXPECT_REFUSED(TypeError, masked_mean(complex),
+                 "masked_mean: x must be a bool, integer or floating tensor, but got complex64");
+  EXPECT_REFUSED(TypeError, masked_mean(at::Tensor()),
+                 "masked_mean: x must be a bool, integer or floating tensor, but got no tensor");
+  EXPECT_REFUSED(ValueError, masked_mean(x, {}, {.dim = 2}),
+                 "masked_mean: dim must be from -2 to 1 for x [2, 3], but got 2");
+  EXPECT_REFUSED(ValueError, masked_mean(x, {}, {.dim = -3}),
+                 "masked_mean: dim must be from -2 to 1 for x [2, 3], but got -3");
+  EXPECT_REFUSED(ValueError, masked_mean(x, {}, {.on_nonfinite = "ignore"}),
+                 "masked_mean: on_nonfinite must be one of 'skip', 'skip_row', 'propagate', "
+                 "'raise', but got 'ignore'");
+}
+
+TEST_F(Errors, LogRatio) {
+  EXPECT_REFUSED(
+      ValueError, masked_log_ratio(x, ones({2, 1})),
+      "masked_log_ratio: log_q must have the shape of log_p [2, 3], but got shape [2, 1]");
+  EXPECT_REFUSED(TypeError, masked_log_ratio(x, longs),
+                 "masked_log_ratio: log_q must be a float16, bfloat16, float32 or float64 tensor, "
+                 "but got int64");
+  EXPECT_REFUSED(ValueError, masked_log_ratio(x, elsewhere),
+                 "masked_log_ratio: log_q must be on the device of log_p (cpu), but got meta");
+  EXPECT_REFUSED(ValueError, masked_log_ratio(x, x, {}, {.clamp = 0}),
+                 "masked_log_ratio: clamp must be greater than 0, but got 0");
+  EXPECT_REFUSED(ValueError, masked_log_ratio(x, x, {}, {.clamp = kNan}),
+                 "masked_log_ratio: clamp must be greater than 0, but got nan");
+}
+
+TEST_F(Errors, Temperature) {
+  EXPECT_REFUSED(TypeError, apply_temperature(longs, 1.0),
+                 "apply_temperature: logits must be a float16, bfloat16, float32 or float64 "
+                 "tensor, but got int64");
+
+  EXPECT_REFUSED(TypeError, apply_temperature(x, {}),
+                 "apply_temperature: temperature must be a bool, integer or floating tensor, but "
+                 "got no tensor");
+  EXPECT_REFUSED(ValueError, apply_temperature(x, ones({3})),
+                 "apply_temperature: temperature must hold one value for each row of logits [2, "
+                 "3], but got shape [3]");
+  EXPECT_REFUSED(ValueError, apply_temperature(x, x),
+                 "apply_temperature: temperature must hold one value for each row of logits [2, "
+                 "3], but got shape [2, 3]");
+  EXPECT_REFUSED(
+      ValueError, apply_temperature(x, ones({2}).to(at::kMeta)),
+      "apply_temperature: temperature must be on the device of logits (cpu), but got meta");
+  EXPECT_REFUSED(ValueError, apply_temperature_(ones({1, 3}).expand({2, 3}), 1.0),
+                 "apply_temperature_: logits must have memory of its own for each element, but got "
+                 "an expanded tensor");
+}
+
+TEST_F(Errors, Normalization) {
+  EXPECT_REFUSED(
+      TypeError, l2_normalize(longs),
+      "l2_normalize: x must be a float16, bfloat16, float32 or float64 tensor, but got int64");
+  EXPECT_REFUSED(ValueError, l2_normalize(x, {}, {.dim = 2}),
+                 "l2_normalize: dim must be from -2 to 1 for x [2, 3], but got 2");
+  EXPECT_REFUSED(ValueError, whiten(x, {}, {.eps = -1}),
+                 "whiten: eps must be finite and at least 0, but got -1");
+  EXPECT_REFUSED(ValueError, whiten(x, {}, {.eps = kInf}),
+                 "whiten: eps must be finite and at least 0, but got inf");
+  EXPECT_REFUSED(ValueError, whiten(x, {}, {.correction = -1}),
+                 "whiten: correction must be finite and at least 0, but got -1");
+  EXPECT_REFUSED(
+      TypeError, normc_(longs),
+      "normc_: weight must be a float16, bfloat16, float32 or float64 tensor, but got int64");
+
+  EXPECT_REFUSED(ValueError, normc_(x, -1),
+                 "normc_: std must be at least 0, and finite in the weight's dtype, but got -1");
+  EXPECT_REFUSED(ValueError, normc_(x, kNan),
+                 "normc_: std must be at least 0, and finite in the weight's dtype, but got nan");
+  EXPECT_REFUSED(
+      ValueError, normc_(ones({2, 1}, at::kHalf), 1e5),
+      "normc_: std must be at least 0, and finite in the weight's dtype, but got 100000");
+  EXPECT_TRUE(equals(x, Values(6, 1)));
+}
+
+TEST_F(Errors, Groups) {
+  EXPECT_REFUSED(
+      ValueError, group_normalize(x, 4),
+      "group_normalize: groups must be a positive size that divides the 6 scores, but got 4");
+  EXPECT_REFUSED(
+      ValueError, group_normalize(x, 0),
+      "group_normalize: groups must be a positive size that divides the 6 scores, but got 0");
+  EXPECT_REFUSED(
+      ValueError, group_normalize(x, -3),
+      "group_normalize: groups must be a positive size that divides the 6 scores, but got -3");
+  EXPECT_REFUSED(TypeError, group_normalize(x, x),
+                 "group_normalize: groups must be an integer tensor, but got float32");
+  EXPECT_REFUSED(ValueError, group_normalize(x, longs.view(-1)),
+                 "group_normalize: groups must have the shape of scores [2, 3], but got shape [6]");
+  EXPECT_REFUSED(
+      ValueError, group_normalize(x, 3, {.baseline = "median"}),
+      "group_normalize: baseline must be one of 'mean', 'leave_one_out', but got 'median'");
+  EXPECT_REFUSED(ValueError, group_normalize(x, 3, {.eps = kNan}),
+                 "group_normalize: eps must be finite and at least 0, but got nan");
+}
+
+TEST_F(Errors, Statistics) {
+  EXPECT_REFUSED(ValueError, masked_stats(x, {}, {.correction = kNan}),
+                 "masked_stats: correction must be finite and at least 0, but got nan");
+  EXPECT_REFUSED(ValueError, pearson(x, ones({6})),
+                 "pearson: y must have the shape of x [2, 3], but got shape [6]");
+}
+
+TEST_F(Errors, RunningStats) {
+  RunningStats stats({3});
+  EXPECT_REFUSED(ValueError, RunningStats({2, -1}),
+                 "RunningStats: shape must have no negative size, but got [2, -1]");
+  EXPECT_REFUSED(ValueError, RunningStats({}, {.dtype = at::kHalf}),
+                 "RunningStats: dtype must be float64 or float32, but got float16");
+  EXPECT_REFUSED(ValueError, stats.update(x.t()),
+                 "running_stats_update: x must end in the shape of mean [3], but got shape [3, 2]");
+  EXPECT_REFUSED(ValueError, stats.update(ones({})),
+                 "running_stats_update: x must end in the shape of mean [3], but got shape []");
+  EXPECT_REFUSED(ValueError, stats.update(elsewhere),
+                 "running_stats_update: x must be on the device of mean (cpu), but got meta");
+  EXPECT_REFUSED(ValueError, stats.update(x, {}, {"propagate"}),
+                 "running_stats_update: on_nonfinite must keep bad values out of the state, but "
+                 "got 'propagate'");
+  EXPECT_REFUSED(
+      ValueError, stats.merge(RunningStats({2})),
+      "running_stats_merge: other_mean must have the shape of mean [3], but got shape [2]");
+  EXPECT_REFUSED(
+      ValueError, stats.normalize(x.t()),
+      "running_stats_normalize: x must end in the shape of mean [3], but got shape [3, 2]");
+  EXPECT_REFUSED(ValueError, stats.normalize(x, {}, {.eps = -1}),
+                 "running_stats_normalize: eps must be finite and at least 0, but got -1");
+  EXPECT_REFUSED(ValueError, stats.normalize(x, {}, {.clip = -1}),
+                 "running_stats_normalize: clip must be greater than 0, but got -1");
+  EXPECT_TRUE(equals(stats.count(), {0, 0, 0}));
+}
+
+TEST_F(Errors, PolicyLoss) {
+  const auto loss = [&](const PolicyLossOptions& options) { policy_loss(x, x, x, {}, options); };
+  EXPECT_REFUSED(TypeError, policy_loss(longs, x, x),
+                 "policy_loss: log_probs must be a float16, bfloat16, float32 or float64 tensor, "
+                 "but got int64");
+  EXPECT_REFUSED(
+      ValueError, policy_loss(x, x.t(), x),
+      "policy_loss: old_log_probs must have the shape of log_probs [2, 3], but got shape [3, 2]");
+  EXPECT_REFUSED(ValueError, policy_loss(x, x, ones({3})),
+                 "policy_loss: advantages must hold a value for each token or each row of "
+                 "log_probs [2, 3], but got shape [3]");
+  EXPECT_REFUSED(ValueError, loss({.weights = ones({2, 3, 1})}),
+                 "policy_loss: weights must hold a value for each token or each row of log_probs "
+                 "[2, 3], but got shape [2, 3, 1]");
+  EXPECT_REFUSED(ValueError, loss({.kind = "trpo"}),
+                 "policy_loss: kind must be one of 'ppo', but got 'trpo'");
+  EXPECT_REFUSED(ValueError, loss({.clip_low = -0.1}),
+                 "policy_loss: clip_low must be at least 0, but got -0.1");
+  EXPECT_REFUSED(ValueError, loss({.clip_high = kNan}),
+                 "policy_loss: clip_high must be at least 0, but got nan");
+  EXPECT_REFUSED(ValueError, loss({.dual_clip = 0.5}),
+                 "policy_loss: dual_clip must be greater than 1, but got 0.5");
+  EXPECT_REFUSED(ValueError, loss({.clamp = -1}),
+                 "policy_loss: clamp must be greater than 0, but got -1");
+  EXPECT_REFUSED(ValueError, loss({.reduction = "mean"}),
+                 "policy_loss: reduction must be one of 'token_mean', 'seq_mean_token_mean', "
+                 "'seq_mean_token_sum', 'sum', 'none', but got 'mean'");
+  EXPECT_REFUSED(ValueError, loss({.denominator = -1.0}),
+                 "policy_loss: denominator must be finite and at least 0, but got -1");
+  EXPECT_REFUSED(ValueError, loss({.denominator = kInf}),
+                 "policy_loss: denominator must be finite and at least 0, but got inf");
+  EXPECT_REFUSED(ValueError, loss({.denominator = ones({2})}),
+                 "policy_loss: denominator must have one element, but got shape [2]");
+  EXPECT_REFUSED(ValueError, loss({.reduction = "sum", .denominator = 2.0}),
+                 "policy_loss: denominator must go with a reduction that divides by a count, but "
+                 "got reduction 'sum'");
+  EXPECT_REFUSED(ValueError, loss({.reduction = "none", .denominator = ones({})}),
+                 "policy_loss: denominator must go with a reduction that divides by a count, but "
+                 "got reduction 'none'");
+}
+
+TEST_F(Errors, HealthAndMetrics) {
+  EXPECT_REFUSED(ValueError, Health{longs},
+                 "Health: record must be the health tensor of an rlguard operator");
+  EXPECT_REFUSED(ValueError, to_numbers({{"loss", x}}),
+                 "to_numbers: loss must have one element, but got shape [2, 3]");
+}
+
+}  // namespace
+}  // namespace rlguard::test

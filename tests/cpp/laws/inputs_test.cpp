@@ -1,0 +1,284 @@
+// The answer is right for any dtype, shape, layout and mask.
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "laws/harness.h"
+
+namespace rlguard::test {
+namespace {
+
+using Layout = at::Tensor (*)(const at::Tensor&);
+
+// The gaps hold a value that would spoil the result if it were read.
+at::Tensor with_gaps(const at::Tensor& tensor, int64_t offset, int64_t step, int64_t row_gap) {
+  Shape strides(tensor.dim());
+  int64_t extent = step;
+  for (int64_t dim = tensor.dim() - 1; dim >= 0; --dim) {
+    strides[dim] = extent;
+    extent = extent * tensor.size(dim) + row_gap;
+  }
+  const at::Tensor storage =
+      tensor.new_full({offset + extent}, tensor.is_floating_point() ? kNan : 1);
+  return storage.as_strided(tensor.sizes(), strides, offset).copy_(tensor);
+}
+
+at::Tensor transposed(const at::Tensor& tensor) {
+  Shape reversed(tensor.dim());
+  std::iota(reversed.rbegin(), reversed.rend(), 0);
+  return tensor.permute(reversed).contiguous().permute(reversed);
+}
+
+at::Tensor rotated(const at::Tensor& tensor) {
+  return tensor.dim() < 2 ? tensor : tensor.movedim(0, -1).contiguous().movedim(-1, 0);
+}
+
+at::Tensor repeated(const at::Tensor& tensor, int64_t dim) {
+  return tensor.dim() == 0 ? tensor : tensor.narrow(dim, 0, 1).expand(tensor.sizes());
+}
+
+const std::pair<const char*, Layout> kLayouts[] = {
+    {"transposed", transposed},
+    {"sliced", [](const at::Tensor& t) { return with_gaps(t, 0, 1, 3); }},
+    {"step 2", [](const at::Tensor& t) { return with_gaps(t, 0, 2, 0); }},
+    {"misaligned", [](const at::Tensor& t) { return with_gaps(t, 1, 1, 0); }},
+    {"rotated", rotated},
+    {"expanded rows", [](const at::Tensor& t) { return repeated(t, 0); }},
+    {"expanded columns", [](const at::Tensor& t) { return repeated(t, -1); }},
+};
+
+// Gives the call's tensors the layouts `first`, `first + step` and so on.
+Call laid_out(Call call, size_t first, size_t step) {
+  size_t index = first;
+  const auto next = [&] {
+    return kLayouts[std::exchange(index, index + step) % std::size(kLayouts)].second;
+  };
+  for (at::Tensor& tensor : call.data) tensor = next()(tensor);
+  if (call.mask) call.mask = next()(*call.mask);
+  call.edit_incoming = [layout = next()](const std::string&, const at::Tensor& gradient) {
+    return layout(gradient);
+  };
+  return call;
+}
+
+class Inputs : public LawTest {
+ protected:
+  static bool accepts(const Shape& shape) { return std::ssize(shape) >= operation().least_rank; }
+
+  Call sized(const Shape& full, const Shape& reduced) const {
+    return call_of(subject().slow ? reduced : full);
+  }
+};
+RLGUARD_FOR_OPERATIONS(Inputs, always);
+
+TEST_P(Inputs, EachDtype) {
+  for (const at::ScalarType dtype : kFloatingTypes) {
+    Call call = call_of({5, 37}, dtype);
+    EXPECT_TRUE(is_right(call));
+    call.mask.reset();
+    EXPECT_TRUE(is_right(call));
+  }
+}
+
+TEST_P(Inputs, IntegersWhereAllowed) {
+  for (size_t a = 0; a < operation().arguments.size(); ++a) {
+    const Argument& argument = operation().arguments[a];
+    for (const at::ScalarType dtype : {at::kLong, at::kInt, at::kShort, at::kChar, at::kBool}) {
+      Call call = call_of({5, 37});
+      call.data[a] = call.data[a].to(at::kLong).to(dtype);
+      if (argument.may_be_integer) {
+        EXPECT_TRUE(is_right(call));
+      } else {
+        EXPECT_TRUE(contains(message_of<c10::TypeError>([&] { outcome_of(call); }),
+                             operation().name + ": " + argument.name));
+      }
+    }
+  }
+}
+
+TEST_P(Inputs, LengthsAroundVectorsAndTiles) {
+  Shape lengths = {1, 2, 7, 17, 33, 129, 513, 2049};
+  if (!subject().slow) {
+    lengths.resize(17);
+    std::iota(lengths.begin(), lengths.end(), 1);
+    for (const int64_t edge : {32, 64, 128, 512, 2048}) {
+      lengths.insert(lengths.end(), {edge - 1, edge, edge + 1});
+    }
+  }
+  for (const int64_t length : lengths) {
+    EXPECT_TRUE(is_right(call_of({3, length})));
+    Call unmasked = call_of({2, length}, kFloatingTypes[1 + length % 3]);
+    unmasked.mask.reset();
+    EXPECT_TRUE(is_right(unmasked));
+    if (!subject().slow || length < 100) {
+      EXPECT_TRUE(is_right(call_of({length, 2})));
+    }
+  }
+}
+
+TEST_P(Inputs, AnyRank) {
+  for (const Shape& shape : std::vector<Shape>{
+           {}, {1}, {23}, {1, 1}, {3, 4, 5}, {5, 1, 9}, {2, 19, 1}, {2, 3, 2, 1, 3, 4}}) {
+    if (accepts(shape)) {
+      EXPECT_TRUE(is_right(call_of(shape)));
+    }
+  }
+}
+
+TEST_P(Inputs, AnyStrides) {
+  for (size_t layout = 0; layout < std::size(kLayouts); ++layout) {
+    SCOPED_TRACE(kLayouts[layout].first);
+    EXPECT_TRUE(is_right(laid_out(call_of({5, 37}), layout, 0)));
+    EXPECT_TRUE(is_right(laid_out(call_of({3, 4, 21}, kFloatingTypes[layout % 4]), layout, 1)));
+    if (!subject().slow || layout == 0) {
+      EXPECT_TRUE(is_right(laid_out(call_of({2, 3, 2, 2, 3, 4}), layout, 4)));
+      EXPECT_TRUE(is_right(laid_out(call_of({2, 2100}, at::kBFloat16), layout, 0)));
+    }
+  }
+}
+
+TEST_P(Inputs, EmptyShapes) {
+  for (const Shape& shape : std::vector<Shape>{{0}, {0, 5}, {3, 0}, {0, 0}, {2, 0, 3}}) {
+    if (!accepts(shape)) continue;
+    Call call = call_of(shape);
+    EXPECT_TRUE(is_right(call));
+    call.mask.reset();
+    call.policy = "raise";
+    EXPECT_TRUE(is_right(call));
+  }
+}
+
+TEST_P(Inputs, ManyShortRows) { EXPECT_TRUE(is_right(sized({70'001, 3}, {701, 3}))); }
+
+TEST_P(Inputs, OneLongRow) {
+  Call call = sized({1, 300'007}, {1, 20'011});
+  call.mask.reset();
+  EXPECT_TRUE(is_right(call));
+}
+
+TEST_P(Inputs, AFewLongRows) { EXPECT_TRUE(is_right(sized({3, 150'001}, {3, 7001}))); }
+
+TEST_P(Inputs, ABatchOfOrdinaryRows) { EXPECT_TRUE(is_right(sized({67, 1201}, {33, 601}))); }
+
+TEST_P(Inputs, AreLeftUnchanged) {
+  Call call = call_of({5, 37});
+  plant(operation(), call, 0, 2, 5, kNan);
+  call = placed(call, subject().device);
+  std::vector<at::Tensor> tensors = call.data;
+  if (call.mask) tensors.push_back(*call.mask);
+  std::vector<at::Tensor> copies;
+  std::ranges::transform(tensors, std::back_inserter(copies), [](auto& t) { return t.clone(); });
+  evaluate(operation(), call);
+  for (size_t i = 0; i < tensors.size(); ++i) EXPECT_TRUE(same_bits(tensors[i], copies[i]));
+}
+
+using SeveralArguments = LawTest;
+RLGUARD_FOR_OPERATIONS(SeveralArguments,
+                       [](const Operation& operation) { return operation.arguments.size() > 1; });
+
+TEST_P(SeveralArguments, MixedDtypes) {
+  for (const at::ScalarType common : kFloatingTypes) {
+    for (const at::ScalarType other : kFloatingTypes) {
+      if (other == common) continue;
+      for (size_t a = 1; a < operation().arguments.size(); ++a) {
+        Call call = call_of({4, 19}, common);
+        call.data[a] = call_of({4, 19}, other).data[a];
+        EXPECT_TRUE(is_right(call));
+      }
+    }
+  }
+}
+
+TEST_P(SeveralArguments, TheFirstBadOneIsCounted) {
+  for (size_t first = 0; first + 1 < operation().arguments.size(); ++first) {
+    Call call = call_of({5, 37});
+    plant(operation(), call, first, 0, 0, kInf);
+    plant(operation(), call, first + 1, 0, 0, kNan);
+    EXPECT_TRUE(is_right(call));
+  }
+}
+
+TEST_P(SeveralArguments, TheCulpritHasTheLowestIndexInAnyOfThem) {
+  Call call = call_of({5, 37});
+  plant(operation(), call, 0, 2, 30, kNan);
+  plant(operation(), call, 1, 1, 3, kInf);
+  EXPECT_TRUE(is_right(call));
+}
+
+using Masks = LawTest;
+RLGUARD_FOR_OPERATIONS(Masks, takes_mask);
+
+TEST_P(Masks, AnyNonzeroValueKeepsAndIsNoWeight) {
+  // These vanish if the mask is narrowed, truncated or flushed on the way.
+  const std::pair<at::ScalarType, Values> keepers[] = {
+      {at::kBool, {1}},
+      {at::kByte, {1, 2, 128, 255}},
+      {at::kChar, {1, -128}},
+      {at::kShort, {1, 256, -1}},
+      {at::kInt, {1, 65536, -0x1p31}},
+      {at::kLong, {1, 0x1p32, -0x1p63}},
+      {at::kHalf, {1, 0.5, -3, 0x1p-24}},
+      {at::kBFloat16, {1, 0.5, -3, 0x1p-133}},
+      {at::kFloat, {1, 0.5, -3, 0x1p-149, kInf}},
+      {at::kDouble, {1, 0.5, -3, 0x1p-1074, kInf}},
+  };
+  Call call = call_of({5, 37});
+  const at::Tensor keeps = *call.mask;
+  for (const auto& [dtype, nonzero] : keepers) {
+    Values mask = values_of(keeps);
+    for (size_t i = 0; i < mask.size(); ++i) {
+      mask[i] = mask[i] != 0 ? nonzero[i % nonzero.size()] : (i % 2 == 0 ? 0.0 : -0.0);
+    }
+    call.mask = from_values(mask, dtype).view(keeps.sizes());
+    EXPECT_TRUE(is_right(call));
+  }
+}
+
+TEST_P(Masks, DimensionsOfSizeOneBroadcast) {
+  for (int broadcast = 1; broadcast < 8; ++broadcast) {
+    Call call = call_of({3, 5, 11});
+    for (int64_t dim = 0; dim < call.mask->dim(); ++dim) {
+      if ((broadcast >> dim & 1) != 0) call.mask = call.mask->narrow(dim, 0, 1);
+    }
+    EXPECT_TRUE(is_right(call));
+  }
+}
+
+TEST_P(Masks, AnUndefinedTensorKeepsEverything) {
+  Call call = call_of({5, 37});
+  call.mask.reset();
+  const Outcome unmasked = outcome_of(call);
+  call = placed(call, subject().device);
+  call.mask = at::Tensor();
+  EXPECT_TRUE(identical(evaluate(operation(), call), unmasked));
+}
+
+TEST_P(Masks, NothingKeptGivesZeros) {
+  for (const char* policy : {"skip", "raise"}) {
+    Call call = call_of({5, 37});
+    call.mask->zero_();
+    call.policy = policy;
+    for (const at::Tensor& tensor : call.data) tensor.fill_(kNan);
+    EXPECT_TRUE(is_right(call));
+  }
+}
+
+TEST_P(Masks, OneKeptPositionFarFromTheStart) {
+  Call call = call_of({2, 4500});
+  call.mask->zero_().view(-1)[-1].fill_(true);
+  EXPECT_TRUE(is_right(call));
+}
+
+TEST_P(Masks, AWrongShapeIsRefused) {
+  for (const Shape& shape : std::vector<Shape>{{4}, {}, {4, 3}, {4, 4, 1}, {2, 4}}) {
+    Call call = call_of({4, 4});
+    if (shape == call.mask->sizes()) continue;
+    call.mask = at::empty(shape, at::kBool).fill_(true);
+    EXPECT_TRUE(contains(message_of<c10::ValueError>([&] { outcome_of(call); }),
+                         operation().name + ": mask"));
+  }
+}
+
+}  // namespace
+}  // namespace rlguard::test

@@ -1,0 +1,294 @@
+#include "laws/oracle.h"
+
+#include <ATen/ops/arange.h>
+#include <c10/util/accumulate.h>
+
+#include <algorithm>
+#include <numeric>
+#include <sstream>
+
+namespace rlguard::test {
+namespace {
+
+// An argument's own values, and which of them each element of the data reads.
+struct Operand {
+  std::vector<Real> values;
+  std::vector<int64_t> source;
+};
+
+struct Fault {
+  size_t argument;
+  int64_t index;  // In that argument.
+  Wide value;
+};
+
+std::string coordinates(int64_t index, at::IntArrayRef shape) {
+  if (shape.empty()) return {};
+  Shape result(shape.size());
+  for (size_t dim = shape.size(); dim-- > 0; index /= shape[dim]) result[dim] = index % shape[dim];
+  return c10::str(at::IntArrayRef(result));
+}
+
+Wide own_rounding(at::ScalarType dtype) { return limits_of(dtype).epsilon / 2; }
+
+class Oracle {
+ public:
+  Oracle(const Operation& operation, const Call& call)
+      : operation_(operation),
+        call_(call),
+        shape_(call.shape()),
+        position_shape_(positions_of(operation, shape_)),
+        positions_(c10::multiply_integers(position_shape_)),
+        width_(shape_.size() > position_shape_.size() ? shape_.back() : 1),
+        rows_(operation.rows(position_shape_)),
+        scopes_(operation.scopes(position_shape_)),
+        work_(std::ranges::count(call.data, at::kDouble, &at::Tensor::scalar_type) > 0
+                  ? at::kDouble
+                  : at::kFloat),
+        result_(operation.keeps_dtype ? call.data[0].scalar_type() : work_) {}
+
+  Expected solve() && {
+    for (size_t a = 0; a < call_.data.size(); ++a) operands_.push_back(read(a));
+    screen();
+    const Answer answer = operation_.reference(problem());
+    expected_.counts.clamped = answer.clamped;
+    for (const auto& [name, field] : answer.fields) expected_.fields[name] = settle(name, field);
+    tape_.replay();
+    for (size_t a = 0; a < call_.data.size(); ++a) expected_.gradients.push_back(gradient(a));
+    return std::move(expected_);
+  }
+
+ private:
+  bool is_variable(size_t argument) const {
+    return operation_.arguments[argument].differentiable && asks_for_gradient(call_, argument);
+  }
+
+  Operand read(size_t argument) const {
+    const at::Tensor tensor = aligned(operation_, call_, argument);
+    const bool variable = is_variable(argument);
+    Operand operand;
+    operand.values.reserve(tensor.numel());
+    for (const double value : values_of(tensor)) {
+      operand.values.push_back(variable ? Real::variable(value) : value);
+    }
+    const at::Tensor source =
+        at::arange(tensor.numel(), at::kLong).view(tensor.sizes()).expand(shape_).contiguous();
+    const auto* first = source.const_data_ptr<int64_t>();
+    operand.source.assign(first, first + source.numel());
+    return operand;
+  }
+
+  std::optional<Fault> fault_at(int64_t position) const {
+    for (size_t a = 0; a < operands_.size(); ++a) {
+      const bool logits =
+          operation_.over_vocabulary && operation_.arguments[a].name.ends_with("logits");
+      std::optional<Fault> first_ban;
+      bool any_finite = false;
+      for (int64_t i = position * width_; i < (position + 1) * width_; ++i) {
+        const int64_t index = operands_[a].source[i];
+        const Fault fault{a, index, operands_[a].values[index].value()};
+        if (std::isfinite(fault.value)) {
+          any_finite = true;
+        } else if (!logits || fault.value != -kInf) {
+          return fault;
+        } else if (!first_ban) {
+          first_ban = fault;
+        }
+      }
+      if (!any_finite) return first_ban;
+    }
+    return std::nullopt;
+  }
+
+  void count(const Fault& fault) {
+    Counts& counts = expected_.counts;
+    const bool nan = std::isnan(fault.value);
+    const bool positive = fault.value > 0;
+    counts.nan += nan ? 1 : 0;
+    counts.pos_inf += positive ? 1 : 0;
+    counts.neg_inf += nan || positive ? 0 : 1;
+    if (counts.bad() > 1) return;
+    expected_.culprit = c10::str(operation_.name, ": ", operation_.arguments[fault.argument].name,
+                                 coordinates(fault.index, call_.data[fault.argument].sizes()),
+                                 " is ", nan ? kNan : fault.value);
+  }
+
+  // Applies the mask and the policy.
+  void screen() {
+    kept_ = call_.mask ? values_of(call_.mask->expand(position_shape_)) : Values(positions_, 1);
+    if (width_ == 0) std::ranges::fill(kept_, 0);  // A row of no logits is no row.
+    bad_.resize(positions_);
+    bad_scopes_.resize(c10::multiply_integers(scopes_.shape));
+    std::vector<bool> bad_rows(c10::multiply_integers(rows_.shape));
+    for (int64_t i = 0; i < positions_; ++i) {
+      if (kept_[i] == 0) continue;
+      ++expected_.counts.kept;
+      if (const std::optional<Fault> fault = fault_at(i)) {
+        count(*fault);
+        bad_[i] = bad_rows[rows_.part_of(i)] = bad_scopes_[scopes_.part_of(i)] = true;
+      }
+    }
+    const bool skips_rows = call_.policy == "skip_row";
+    expected_.valid = {position_shape_, at::kBool, std::vector<Bounded>(positions_)};
+    for (int64_t i = 0; i < positions_; ++i) {
+      if (kept_[i] == 0 || bad_[i] || (skips_rows && bad_rows[rows_.part_of(i)])) continue;
+      used_.push_back(i);
+      expected_.valid.elements[i].value = 1;
+    }
+    expected_.counts.used = std::ssize(used_);
+  }
+
+  std::vector<Positions> used_in(const Partition& partition) const {
+    std::vector<Positions> parts(c10::multiply_integers(partition.shape));
+    for (const int64_t i : used_) parts[partition.part_of(i)].push_back(i);
+    return parts;
+  }
+
+  Problem problem() {
+    const Limits limits = limits_of(result_);
+    Problem problem{.shape = shape_,
+                    .used = used_,
+                    .rows = used_in(rows_),
+                    .scopes = used_in(scopes_),
+                    .largest = limits.largest,
+                    .least_normal = limits.smallest / limits.epsilon,
+                    .epsilon = limits.epsilon,
+                    .float64_work = work_ == at::kDouble};
+    for (const Operand& operand : operands_) {
+      std::vector<Real>& argument = problem.arguments.emplace_back();
+      argument.reserve(operand.source.size());
+      for (const int64_t index : operand.source) argument.push_back(operand.values[index]);
+    }
+    expected_.counts.empty_rows = std::ranges::count_if(problem.rows, &Positions::empty);
+    return problem;
+  }
+
+  bool propagates() const { return call_.policy == "propagate"; }
+
+  bool spoiled(int64_t position, bool by_its_scope) const {
+    if (kept_[position] == 0) return false;
+    return by_its_scope ? bad_scopes_[scopes_.part_of(position)] : bad_[position];
+  }
+
+  Wide bound(at::ScalarType dtype) const {
+    if (dtype == at::kDouble && work_ == at::kDouble) return kDoubleBound;
+    return kFloatBound + (c10::isReducedFloatingType(dtype) ? own_rounding(dtype) : 0);
+  }
+
+  at::ScalarType dtype_of(const Field& field) const {
+    if (field.kind == Field::kCount) return at::kLong;
+    return field.kind == Field::kFloat64State ? at::kDouble : result_;
+  }
+
+  // Applies propagation and saturation to a field, and starts its backward pass.
+  ExpectedTensor settle(const std::string& name, const Field& field) {
+    const bool reduced = field.extent == Field::kPerScope;
+    ExpectedTensor out{.shape = reduced ? scopes_.shape : shape_, .dtype = dtype_of(field)};
+    Values incoming;
+    if (field.kind == Field::kDifferentiable) {
+      out.differentiable = true;
+      gradient_is_reduced_ |= reduced;
+      const at::Tensor seeded = incoming_gradient(call_, name, out.shape, out.dtype);
+      if (seeded.defined()) incoming = values_of(seeded);
+    }
+    const bool may_be_nan = propagates() && field.kind != Field::kCount;
+    const Limits limits = limits_of(out.dtype);
+    const Wide relative = bound(out.dtype);
+    int64_t last_counted = -1;
+    out.elements.reserve(field.entries.size());
+    for (int64_t i = 0; i < std::ssize(field.entries); ++i) {
+      const auto& [value, scale] = field.entries[i];
+      const int64_t unit = reduced ? i : i / width_;
+      Bounded& element = out.elements.emplace_back(Bounded{value.value()});
+      if (std::isfinite(element.value) && scale > 0) {
+        element.tolerance = relative * scale + limits.smallest;
+      }
+      const Wide excess = std::isinf(element.value) ? 0 : value.magnitude() - limits.largest;
+      if (excess > element.tolerance) {
+        if (std::exchange(last_counted, unit) != unit) ++expected_.counts.saturated;
+        element = {std::copysign(Wide{limits.largest}, element.value)};
+      } else {
+        if (excess > -element.tolerance) ++expected_.borderline;
+        if (!incoming.empty()) tape_.seed(value, incoming[i]);
+      }
+      if (may_be_nan && (reduced ? bad_scopes_[i] : spoiled(unit, operation_.normalizes))) {
+        element = {kNan};
+      }
+    }
+    return out;
+  }
+
+  std::optional<ExpectedTensor> gradient(size_t argument) const {
+    if (!is_variable(argument)) return std::nullopt;
+    const Operand& operand = operands_[argument];
+    ExpectedTensor out{call_.data[argument].sizes().vec(), call_.data[argument].scalar_type()};
+    const Wide relative = 2 * bound(result_);
+    const Wide rounding = out.dtype == work_ ? 0 : own_rounding(out.dtype);
+    const Wide floor = 2 * limits_of(out.dtype).smallest;
+    out.elements.reserve(operand.values.size());
+    for (const Real& variable : operand.values) {
+      const auto [value, terms] = tape_.derivative(variable);
+      const Wide tolerance = terms == 0 ? 0 : relative * terms + rounding * std::abs(value) + floor;
+
+      out.elements.push_back({value, tolerance});
+    }
+    if (propagates()) {
+      for (int64_t i = 0; i < std::ssize(operand.source); ++i) {
+        if (spoiled(i / width_, operation_.normalizes || gradient_is_reduced_)) {
+          out.elements[operand.source[i]] = {kNan};
+        }
+      }
+    }
+    return out;
+  }
+
+  const Operation& operation_;
+  const Call& call_;
+  const Shape shape_;
+  const Shape position_shape_;
+  const int64_t positions_;
+  const int64_t width_;  // Elements of the data in each position.
+  const Partition rows_;
+  const Partition scopes_;
+  const at::ScalarType work_;
+  const at::ScalarType result_;
+
+  Tape tape_;
+  std::vector<Operand> operands_;
+  Values kept_;
+  std::vector<bool> bad_;
+  std::vector<bool> bad_scopes_;
+  Positions used_;
+  bool gradient_is_reduced_ = false;
+  Expected expected_;
+};
+
+}  // namespace
+
+Expected expected_of(const Operation& operation, const Call& call) {
+  return Oracle(operation, call).solve();
+}
+
+Shape positions_of(const Operation& operation, Shape data) {
+  if (operation.over_vocabulary && !data.empty()) data.pop_back();
+  return data;
+}
+
+at::Tensor aligned(const Operation& operation, const Call& call, size_t argument) {
+  const at::Tensor& tensor = call.data[argument];
+  const bool per_row = operation.arguments[argument].extent == Argument::kPerRow;
+  return per_row && call.data[0].dim() > 0 ? tensor.unsqueeze(-1) : tensor;
+}
+
+bool asks_for_gradient(const Call& call, size_t argument) {
+  return call.data[argument].is_floating_point() && call.only_leaf.value_or(argument) == argument;
+}
+
+at::Tensor incoming_gradient(const Call& call, const std::string& field, at::IntArrayRef shape,
+                             at::ScalarType dtype) {
+  const auto seed = static_cast<uint64_t>(std::accumulate(field.begin(), field.end(), 0));
+  at::Tensor gradient = normal(shape, seed).to(dtype);
+  return call.edit_incoming ? call.edit_incoming(field, std::move(gradient)) : gradient;
+}
+
+}  // namespace rlguard::test

@@ -1,0 +1,336 @@
+#include "laws/references.h"
+
+#include <algorithm>
+
+namespace rlguard::test {
+
+std::vector<Entry>& Answer::add(const Problem& problem, const std::string& name,
+                                Field::Extent extent, Field::Kind kind) {
+  const size_t size =
+      extent == Field::kPerScope ? problem.scopes.size() : problem.arguments[0].size();
+  return (fields[name] = Field{extent, kind, std::vector<Entry>(size)}).entries;
+}
+
+namespace reference {
+namespace {
+
+using Series = std::vector<Real>;
+constexpr Wide kInfinity = std::numeric_limits<Wide>::infinity();
+
+Wide count(const auto& items) { return static_cast<Wide>(items.size()); }
+
+Entry relative_to_itself(const Real& value) { return {value, value.magnitude()}; }
+
+Entry& operator+=(Entry& sum, const Entry& term) {
+  return sum = {sum.value + term.value, sum.scale + term.scale};
+}
+
+Entry divided(const Entry& sum, Wide divisor) {
+  return divisor == 0 ? Entry{} : Entry{sum.value / divisor, sum.scale / divisor};
+}
+
+Entry total(const Series& x, const Positions& positions) {
+  Entry sum;
+  for (const int64_t i : positions) sum += relative_to_itself(x[i]);
+  return sum;
+}
+
+Real dot(const Series& a, const Series& b) {
+  Real sum;
+  for (size_t i = 0; i < a.size(); ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+// Measured from the first value, since even a long double mean is too coarse for doubles that
+// differ in their last bits.
+Series deviations(const Series& x, const Positions& positions) {
+  Series result;
+  result.reserve(positions.size());
+  Real sum;
+  for (const int64_t i : positions) sum += result.emplace_back(x[i] - x[positions[0]].value());
+  const Real mean = sum / count(positions);
+  for (Real& value : result) value = value - mean;
+  return result;
+}
+
+Real variance(const Series& deviations, Wide correction) {
+  if (count(deviations) <= correction) return 0;
+  return dot(deviations, deviations) / (count(deviations) - correction);
+}
+
+void scale_by_largest(std::vector<Entry>& entries, const Positions& positions) {
+  Wide largest = 0;
+  for (const int64_t i : positions) largest = std::max(largest, entries[i].value.magnitude());
+  for (const int64_t i : positions) entries[i].scale = largest;
+}
+
+// A log-ratio that rounds to the bound in the working precision lies on it.
+Real clamped(const Problem& problem, const Real& log_ratio, double clamp, Answer& answer) {
+  const Wide size = log_ratio.magnitude();
+  const double rounded =
+      problem.float64_work ? static_cast<double>(size) : static_cast<float>(size);
+  if (rounded <= clamp) return log_ratio;
+  ++answer.clamped;
+  return clip(log_ratio, -clamp, clamp);
+}
+
+Series tempered(Series row, Real temperature, const Problem& problem) {
+  if (!std::isfinite(temperature.value())) temperature = 1;
+  for (Real& logit : row) {
+    if (std::isnan(logit.value())) logit = -kInfinity;
+  }
+  const auto top = std::ranges::max_element(row, {}, &Real::value);
+  const Wide max = top->value();
+  if (std::isinf(max)) {
+    for (Real& logit : row) logit = logit.value() == max ? 0 : -kInfinity;
+    return row;
+  }
+  if (temperature.value() <= 0) {
+    std::ranges::fill(row, -kInfinity);
+    *top = 0;
+    return row;
+  }
+  const Wide largest = problem.largest;
+  const bool overflows = std::ranges::any_of(row, [&](const Real& logit) {
+    return logit.value() > -largest && logit.magnitude() / temperature.value() > largest;
+  });
+  for (Real& logit : row) {
+    if (logit.value() == -kInfinity) {
+      logit = -kInfinity;
+      continue;
+    }
+    const bool banned = logit.value() == -largest;
+    logit = (logit - (overflows ? max : 0)) / temperature;
+    const Wide margin = logit.value() + largest;
+    const bool rounds_to_a_ban = margin >= 0 && margin < largest * problem.epsilon / 4;
+    if (rounds_to_a_ban || (banned && margin < 0)) logit = -largest;
+    if (logit.magnitude() < problem.least_normal) {
+      // Backward reads the result, and a subnormal is rounded as coarsely as the least normal
+      // number. Terms of that size, which cancel, allow for this in the temperature's gradient.
+      const Real quantum = problem.least_normal * temperature.value() / temperature / 2;
+      logit += quantum - quantum;
+    }
+  }
+  return row;
+}
+
+// Turns the per-token losses into the "value" field.
+void reduce(const Problem& problem, std::vector<Entry> losses, const std::string& reduction,
+            std::optional<double> denominator, Answer& answer) {
+  if (reduction == "none") {
+    answer.add(problem, "value", Field::kPerElement) = std::move(losses);
+    return;
+  }
+  Entry sum;
+  Wide rows = 0;
+  for (const Positions& row : problem.rows) {
+    Entry row_sum;
+    for (const int64_t i : row) row_sum += losses[i];
+    sum += reduction == "seq_mean_token_mean" ? divided(row_sum, count(row)) : row_sum;
+    rows += row.empty() ? 0 : 1;
+  }
+  Wide divisor = reduction == "token_mean" ? count(problem.used) : rows;
+  if (reduction == "sum") divisor = 1;
+  answer.add(problem, "value", Field::kPerScope)[0] =
+      divided(sum, denominator ? *denominator : divisor);
+}
+
+}  // namespace
+
+Answer log_ratio(const Problem& problem, double clamp) {
+  Answer answer;
+  auto& value = answer.add(problem, "value", Field::kPerElement);
+  for (const int64_t i : problem.used) {
+    const Real difference = problem.arguments[0][i] - problem.arguments[1][i];
+    value[i] = relative_to_itself(clamped(problem, difference, clamp, answer));
+  }
+  return answer;
+}
+
+Answer temperature(const Problem& problem, std::optional<double> number) {
+  Answer answer;
+  auto& value = answer.add(problem, "value", Field::kPerElement);
+  const Series& logits = problem.arguments[0];
+  const int64_t width = problem.shape.empty() ? 1 : problem.shape.back();
+  for (int64_t first = 0; first < std::ssize(logits); first += width) {
+    const Series row = tempered({logits.begin() + first, logits.begin() + first + width},
+                                number ? Real(*number) : problem.arguments[1][first], problem);
+    const bool used = std::ranges::binary_search(problem.used, first / width);
+    for (int64_t i = 0; i < width; ++i) {
+      value[first + i] = relative_to_itself(used ? row[i] : row[i].value());
+      if (row[i].value() == -problem.largest) value[first + i].scale = 0;
+    }
+  }
+  return answer;
+}
+
+Answer l2_normalize(const Problem& problem) {
+  Answer answer;
+  auto& value = answer.add(problem, "value", Field::kPerElement);
+  const Series& x = problem.arguments[0];
+  for (const Positions& scope : problem.scopes) {
+    Real squares;
+    for (const int64_t i : scope) squares += x[i] * x[i];
+    const Real norm = sqrt(squares);
+    if (norm.value() == 0) continue;
+    for (const int64_t i : scope) value[i] = relative_to_itself(x[i] / norm);
+  }
+  return answer;
+}
+
+Answer whiten(const Problem& problem, double eps, double correction, bool center) {
+  Answer answer;
+  auto& value = answer.add(problem, "value", Field::kPerElement);
+  const Series& x = problem.arguments[0];
+  for (const Positions& scope : problem.scopes) {
+    const Series deviation = deviations(x, scope);
+    const Real divisor = sqrt(variance(deviation, correction) + eps);
+    const Entry offset = center ? Entry{} : divided(total(x, scope), count(scope));
+    for (size_t k = 0; k < scope.size(); ++k) {
+      value[scope[k]].value = (divisor.value() == 0 ? 0 : deviation[k] / divisor) + offset.value;
+    }
+    scale_by_largest(value, scope);
+    for (const int64_t i : scope) value[i].scale += offset.scale;
+  }
+  return answer;
+}
+
+Answer group_normalize(const Problem& problem, bool leave_one_out, bool scale, double eps) {
+  Answer answer;
+  auto& value = answer.add(problem, "value", Field::kPerElement, Field::kDetached);
+  for (const Positions& group : problem.scopes) {
+    if (group.size() < 2) continue;
+    const Series deviation = deviations(problem.arguments[0], group);
+    const Real divisor = scale ? sqrt(variance(deviation, 1)) + eps : 1;
+    if (divisor.value() == 0) continue;
+    for (size_t k = 0; k < group.size(); ++k) {
+      // Deviations add up to 0, so the others' add up to minus this one.
+      const Real baseline = leave_one_out ? -deviation[k] / (count(group) - 1) : 0;
+      value[group[k]].value = (deviation[k] - baseline) / divisor;
+    }
+    scale_by_largest(value, group);
+  }
+  return answer;
+}
+
+Answer stats(const Problem& problem, double correction) {
+  Answer answer;
+  auto& counts = answer.add(problem, "count", Field::kPerScope, Field::kCount);
+  auto& sums = answer.add(problem, "sum", Field::kPerScope);
+  auto& means = answer.add(problem, "mean", Field::kPerScope);
+  auto& vars = answer.add(problem, "var", Field::kPerScope);
+  auto& stds = answer.add(problem, "std", Field::kPerScope);
+  auto& mins = answer.add(problem, "min", Field::kPerScope, Field::kDetached);
+  auto& maxes = answer.add(problem, "max", Field::kPerScope, Field::kDetached);
+  const Series& x = problem.arguments[0];
+  for (size_t s = 0; s < problem.scopes.size(); ++s) {
+    const Positions& scope = problem.scopes[s];
+    if (scope.empty()) continue;
+    counts[s].value = count(scope);
+    sums[s] = total(x, scope);
+    means[s] = divided(sums[s], count(scope));
+    vars[s] = relative_to_itself(variance(deviations(x, scope), correction));
+    stds[s] = relative_to_itself(sqrt(vars[s].value));
+    const auto [least, most] =
+        std::ranges::minmax(scope, {}, [&](int64_t i) { return x[i].value(); });
+    mins[s].value = x[least];
+    maxes[s].value = x[most];
+  }
+  return answer;
+}
+
+Answer mean(const Problem& problem) {
+  Answer answer;
+  auto& value = answer.add(problem, "value", Field::kPerScope);
+  for (size_t s = 0; s < problem.scopes.size(); ++s) {
+    value[s] = divided(total(problem.arguments[0], problem.scopes[s]), count(problem.scopes[s]));
+  }
+  return answer;
+}
+
+Answer pearson(const Problem& problem) {
+  Answer answer;
+  auto& value = answer.add(problem, "value", Field::kPerScope);
+  const Series x = deviations(problem.arguments[0], problem.used);
+  const Series y = deviations(problem.arguments[1], problem.used);
+  const Real norms = sqrt(dot(x, x)) * sqrt(dot(y, y));
+  if (norms.value() != 0) value[0] = {dot(x, y) / norms, 1};
+  return answer;
+}
+
+Answer running_update(const Problem& problem, const StateOfElement& before) {
+  Answer answer;
+  auto& counts = answer.add(problem, "count", Field::kPerScope, Field::kCount);
+  auto& means = answer.add(problem, "mean", Field::kPerScope, Field::kFloat64State);
+  auto& vars = answer.add(problem, "var", Field::kPerScope, Field::kFloat64State);
+  for (int64_t s = 0; s < std::ssize(problem.scopes); ++s) {
+    const Positions& batch = problem.scopes[s];
+    const State old = before(s);
+    const auto seen = static_cast<Wide>(old.count);
+    const Wide all = seen + count(batch);
+    if (all == 0) continue;
+    Entry sum = total(problem.arguments[0], batch);
+    const Real gap = divided(sum, count(batch)).value - old.mean;
+    const Series deviation = deviations(problem.arguments[0], batch);
+    sum += relative_to_itself(seen * old.mean);
+    counts[s].value = all;
+    means[s] = divided(sum, all);
+    vars[s] = relative_to_itself(
+        (seen * old.var + dot(deviation, deviation) + gap * gap * seen * count(batch) / all) / all);
+  }
+  return answer;
+}
+
+Answer running_normalize(const Problem& problem, int64_t elements, const StateOfElement& state,
+                         double eps, double limit) {
+  Answer answer;
+  auto& value = answer.add(problem, "value", Field::kPerElement);
+  const Series& x = problem.arguments[0];
+  for (const int64_t i : problem.used) {
+    const State seen = state(i % elements);
+    const Real divisor = sqrt(Real(seen.var) + eps);
+    if (seen.count == 0) {
+      value[i].value = x[i];
+    } else if (divisor.value() != 0) {
+      value[i].value = clip((x[i] - seen.mean) / divisor, -limit, limit);
+    }
+  }
+  for (const Positions& row : problem.rows) scale_by_largest(value, row);
+  return answer;
+}
+
+Answer ppo(const Problem& problem, const Ppo& options) {
+  Answer answer;
+  const auto& arguments = problem.arguments;
+  const Wide low = 1 - Wide{options.clip_low};
+  const Wide high = 1 + Wide{options.clip_high};
+  std::vector<Entry> losses(arguments[0].size());
+  Entry clipped;
+  Entry dual_clipped;
+  Entry kl;
+  for (const int64_t i : problem.used) {
+    const Real log_ratio =
+        clamped(problem, arguments[0][i] - arguments[1][i], options.clamp, answer);
+    const Real ratio = exp(log_ratio);
+    const Wide advantage = arguments[2][i].value();
+    const Wide weight = arguments.size() > 3 ? arguments[3][i].value() : 1;
+    const Real bounded =
+        advantage >= 0 ? clip(ratio, 0, high) : clip(ratio, low, options.dual_clip);
+    losses[i] = relative_to_itself(-weight * advantage * bounded);
+    if ((advantage > 0 && ratio.value() > high) || (advantage < 0 && ratio.value() < low)) {
+      clipped += relative_to_itself(1);
+    }
+    if (advantage < 0 && ratio.value() > options.dual_clip) dual_clipped += relative_to_itself(1);
+    kl += relative_to_itself(-log_ratio.value());
+  }
+  reduce(problem, std::move(losses), options.reduction, options.denominator, answer);
+  for (const auto& [name, sum] : std::map<std::string, Entry>{
+           {"pg_clipfrac", clipped}, {"pg_clipfrac_lower", dual_clipped}, {"ppo_kl", kl}}) {
+    answer.add(problem, name, Field::kPerScope, Field::kDetached)[0] =
+        divided(sum, count(problem.used));
+  }
+  return answer;
+}
+
+}  // namespace reference
+}  // namespace rlguard::test

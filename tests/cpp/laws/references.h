@@ -1,0 +1,98 @@
+// The naive formula of each operation on the used values. Masks, policies, health, saturation and
+// gradients are the same for all, and are left to the oracle.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "laws/real.h"
+
+namespace rlguard::test {
+
+using Shape = std::vector<int64_t>;
+/// Row-major indices, ascending.
+using Positions = std::vector<int64_t>;
+
+struct Problem {
+  Shape shape;
+  /// Each argument, broadcast to `shape`.
+  std::vector<std::vector<Real>> arguments;
+  /// The used positions: all, by row, and by the scopes that are reduced together.
+  Positions used;
+  std::vector<Positions> rows;
+  std::vector<Positions> scopes;
+  /// Of the result's dtype.
+  Wide largest = 0;
+  Wide least_normal = 0;
+  Wide epsilon = 0;
+  /// Otherwise the work is float32.
+  bool float64_work = false;
+};
+
+struct Entry {
+  Real value;
+  Wide scale = 0;  ///< The error may be the bound times this; 0 asks for the exact value.
+};
+
+/// One tensor of a result.
+struct Field {
+  enum Extent : uint8_t { kPerElement, kPerScope };
+  enum Kind : uint8_t { kDifferentiable, kDetached, kCount, kFloat64State };
+
+  Extent extent;
+  Kind kind;
+  std::vector<Entry> entries;
+};
+
+struct Answer {
+  std::map<std::string, Field> fields;
+  int64_t clamped = 0;
+
+  /// Adds a field of zeros.
+  std::vector<Entry>& add(const Problem& problem, const std::string& name, Field::Extent extent,
+                          Field::Kind kind = Field::kDifferentiable);
+};
+
+using Reference = std::function<Answer(const Problem&)>;
+
+namespace reference {
+
+inline constexpr double kUnbounded = std::numeric_limits<double>::infinity();
+
+/// The moments that a RunningStats holds for one element.
+struct State {
+  int64_t count = 0;
+  double mean = 0;
+  double var = 0;
+};
+using StateOfElement = std::function<State(int64_t element)>;
+
+struct Ppo {
+  double clip_low = 0.2;
+  double clip_high = 0.2;
+  double dual_clip = kUnbounded;
+  double clamp = 20;
+  std::string reduction = "token_mean";
+  std::optional<double> denominator = std::nullopt;
+};
+
+Answer log_ratio(const Problem& problem, double clamp);
+/// Without `number`, the temperature is the second argument.
+Answer temperature(const Problem& problem, std::optional<double> number);
+Answer l2_normalize(const Problem& problem);
+Answer whiten(const Problem& problem, double eps, double correction, bool center);
+Answer group_normalize(const Problem& problem, bool leave_one_out, bool scale, double eps);
+Answer stats(const Problem& problem, double correction);
+Answer mean(const Problem& problem);
+Answer pearson(const Problem& problem);
+Answer running_update(const Problem& problem, const StateOfElement& before);
+Answer running_normalize(const Problem& problem, int64_t elements, const StateOfElement& state,
+                         double eps, double limit);
+/// A fourth argument holds the weights.
+Answer ppo(const Problem& problem, const Ppo& options);
+
+}  // namespace reference
+}  // namespace rlguard::test
