@@ -2,12 +2,18 @@
 include_guard(GLOBAL)
 include(FetchContent)
 
-# `./run` unpacks missing packages here.
-list(APPEND CMAKE_PREFIX_PATH "${CMAKE_CURRENT_LIST_DIR}/../.deps/usr")
+# `./run` puts missing dependencies here.
+cmake_path(SET rlguard_deps NORMALIZE "${CMAKE_CURRENT_LIST_DIR}/../.deps")
+list(APPEND CMAKE_PREFIX_PATH "${rlguard_deps}/usr")
 
 # With HEADERS_ONLY, the download's own CMake project is not run.
 macro(rlguard_download name repository tag debian_package)
-  message(STATUS "rlguard: downloading ${name} ${tag}; to avoid that, install ${debian_package}")
+  if(EXISTS "${rlguard_deps}/${name}-src")
+    string(TOUPPER ${name} upper_name)
+    set(FETCHCONTENT_SOURCE_DIR_${upper_name} "${rlguard_deps}/${name}-src")
+  else()
+    message(STATUS "rlguard: downloading ${name} ${tag}; to avoid that, install ${debian_package}")
+  endif()
   if("${ARGN}" STREQUAL "HEADERS_ONLY")
     set(subdirectory SOURCE_SUBDIR no-project)
   else()

@@ -65,6 +65,10 @@ def reduced(results: Sequence[Tensor]) -> Reduced:
 
 def to_numbers(metrics: Mapping[str, Tensor]) -> dict[str, float]:
     """The metrics as plain numbers for a logger, from one device-to-host copy."""
+    for name, value in metrics.items():
+        if value.dim() != 0:
+            came = f"shape {list(value.shape)}"
+            raise ValueError(f"to_numbers: {name} must be a 0-dim tensor, but got {came}")
     if not metrics:
         return {}
     return dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True))

@@ -111,6 +111,24 @@ HWY_INLINE Lanes<T> unit_for(Lanes<T> x) {
   return as_float(hn::Sub(hn::Set(ints, Bits::kTwiceBias), clamped));
 }
 
+template <class T>
+HWY_INLINE Lanes<T> exponent_of(Lanes<T> x) {
+  using Bits = math::ExponentBits<T>;
+  const hn::RebindToUnsigned<Tag<T>> ints;
+  // In the low bits of 2^kShift, an integer reads as a float.
+  const auto biased = hn::ShiftRight<Bits::kShift>(hn::BitCast(ints, unit_for(x).raw));
+  const Lanes<T> lifted = hn::Or(hn::BitCast(Tag<T>(), biased), Lanes<T>(Bits::kOne).raw);
+  return Lanes<T>(Bits::kOne + Bits::kBias) - lifted;
+}
+
+template <class T>
+HWY_INLINE Lanes<T> power_of_two(Lanes<T> exponent) {
+  using Bits = math::ExponentBits<T>;
+  const hn::RebindToUnsigned<Tag<T>> ints;
+  const Lanes<T> lifted = exponent + Lanes<T>(Bits::kOne + Bits::kBias);
+  return hn::BitCast(Tag<T>(), hn::ShiftLeft<Bits::kShift>(hn::BitCast(ints, lifted.raw)));
+}
+
 /// Loads or stores as many values of T as Wide has lanes.
 template <class T>
 HWY_INLINE Wide load_wide(const T* from) {

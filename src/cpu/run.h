@@ -89,6 +89,11 @@ class Run {
     }
   }
 
+  template <class Body>
+  HWY_INLINE void each_rarely(Body body) {
+    each(body);
+  }
+
   HWY_INLINE V used() const { return counts_.used; }
   HWY_INLINE const math::Counts<V>& counts() const { return counts_; }
 

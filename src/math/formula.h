@@ -45,9 +45,9 @@ template <class Run, class Test, class V = typename Run::Lanes>
 RLGUARD_INLINE Place<V> find_first(Run& run, Test holds) {
   const V none(kInfinity);
   Place<V> first{none, none};
-  run.each([&](auto& at) { at.lower(first.block, select(holds(at), at.place().block, none)); });
-  run.each([&](auto& at) {
-    const Place<V> place = at.place();
+  run.each_rarely([&](auto& at) { at.lower(first.block, select(holds(at), at.place().block, none)); });
+  run.each_rarely([&](auto& at) {
+const Place<V> place = at.place();
     at.lower(first.offset, select(holds(at) && place.block == first.block, place.offset, none));
   });
   return first;
@@ -82,7 +82,7 @@ struct Row {
 ///   map(params, plan, run)                on each run, if there are outputs
 ///
 /// `run.each(body)` calls `body(at)` for each position, as often as a formula likes, and
-/// `run.used()` counts the used ones. `at[k]` is input k. `at.add`, `at.lower` and `at.raise`
+/// `run.used()` counts the used ones. (`each_rarely` is the same, built for size.) `at[k]` is input k. `at.add`, `at.lower` and `at.raise`
 /// update a sum, minimum or maximum; `at.put(k, value)` writes output k; `at.clamped(mask)` and
 /// `at.saturated(mask)` count for the health. All of these ignore positions outside `at.used()`,
 /// but for `at.add_unmasked`, which is for terms that have been through `at.if_used`.

@@ -26,6 +26,8 @@ inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 template <class T>
 inline constexpr double kLargest = std::numeric_limits<T>::max();
+template <class T>
+inline constexpr double kSmallestNormal = std::numeric_limits<T>::min();
 /// exp is finite up to here.
 template <class T>
 inline constexpr double kLargestExponent = sizeof(T) == 4 ? 88.72 : 709.78;
@@ -33,12 +35,14 @@ inline constexpr double kLargestExponent = sizeof(T) == 4 ? 88.72 : 709.78;
 template <class V>
 using MaskOf = decltype(std::declval<V>() < std::declval<V>());
 
-/// The exponent field of T, for `unit_for`.
+/// The exponent field of T.
 template <class T>
 struct ExponentBits {
   using Int = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
-  static constexpr Int kOne = Int{1} << (std::numeric_limits<T>::digits - 1);
-  static constexpr Int kTwiceBias = kOne * 2 * (std::numeric_limits<T>::max_exponent - 1);
+  static constexpr int kShift = std::numeric_limits<T>::digits - 1;
+  static constexpr int kBias = std::numeric_limits<T>::max_exponent - 1;
+  static constexpr Int kOne = Int{1} << kShift;
+  static constexpr Int kTwiceBias = kOne * 2 * kBias;
   static constexpr Int kField = kTwiceBias + kOne;
 };
 
@@ -101,6 +105,29 @@ RLGUARD_INLINE T unit_for(T x) {
   bits = bits < Bits::kTwiceBias ? Bits::kTwiceBias - bits : Bits::kOne;
   std::memcpy(&x, &bits, sizeof x);
   return x;
+}
+
+/// -log2(unit_for(x)).
+template <std::floating_point T>
+RLGUARD_INLINE T exponent_of(T x) {
+  using Bits = ExponentBits<T>;
+  const T unit = unit_for(x);
+  typename Bits::Int bits = 0;
+  std::memcpy(&bits, &unit, sizeof unit);
+  return static_cast<T>(Bits::kBias - static_cast<int>(bits >> Bits::kShift));
+}
+
+/// 2^exponent for any result of `exponent_of`, and some number for other values.
+template <std::floating_point T>
+RLGUARD_INLINE T power_of_two(T exponent) {
+  using Bits = ExponentBits<T>;
+  // The addition leaves the biased exponent in the lowest bits.
+  T result = exponent + static_cast<T>(Bits::kOne + Bits::kBias);
+  std::make_unsigned_t<typename Bits::Int> bits = 0;
+  std::memcpy(&bits, &result, sizeof bits);
+  bits <<= Bits::kShift;
+  std::memcpy(&result, &bits, sizeof bits);
+  return result;
 }
 
 /// The nearest value that T can hold.

@@ -56,8 +56,9 @@ RLGUARD_INLINE Moments<V> scan_moments(Run& run, int k) {
     });
   };
   // The clamp makes the centre of equal values exact, and so their variance 0.
-  const V scaled_sum = select(is_finite(plain), plain * unit, sum.shrunk * (unit * V(1 / kShrink)));
-  V centre = clamp(scaled_sum * share, low * unit, high * unit);
+  V mean = sum.mantissa * unit * share;
+  if (any(sum.exponent > V(0))) mean = shifted(mean, sum.exponent);
+  V centre = clamp(mean, low * unit, high * unit);
   add_deviations(centre);
   // If the spread is a few ulps, the sum's rounding can put the centre outside it. From the float
   // nearest to the mean, the subtraction below loses one bit at most.

@@ -5,11 +5,20 @@
 
 namespace rlguard::math {
 
+/// a * b * c, in the order that only underflows if the result does, given a normal c.
+template <class V>
+RLGUARD_INLINE V ordered_product(V a, V b, V c) {
+  const MaskOf<V> a_first = abs(a) >= V(1);
+  return select(a_first, a, b) * c * select(a_first, b, a);
+}
+
 /// Inputs: log_probs, old_log_probs, advantages, weights.
 /// Terms: the loss, pg_clipfrac, pg_clipfrac_lower, ppo_kl.
 struct Ppo {
   static constexpr int kInputs = 4;
   static constexpr int kTerms = 4;
+
+  static constexpr bool is_share(int term) { return term == 1 || term == 2; }
 
   struct Params {
     double clamp;      ///< Infinite for none.
@@ -20,6 +29,7 @@ struct Ppo {
   template <class T, class V>
   struct Bound {
     V limit, clamp_at, low, high, dual_clip;
+    bool ratio_can_underflow;
 
     template <class At>
     RLGUARD_INLINE MaskOf<V> is_clamped(At& at) const {
@@ -29,34 +39,36 @@ struct Ppo {
     template <class At>
     RLGUARD_INLINE Array<V, kTerms> terms(At& at) const {
       const Token t = token(at);
-      return metrics(t, -at[2] * (at[3] * t.clipped), V(1));
+      const MaskOf<V> capped = t.clipped < t.ratio;
+      return {weighted(at, t.clipped), one_if<V>((capped && at[2] > V(0)) || t.clipped > t.ratio),
+              one_if<V>(capped && at[2] < V(0)), -t.log_ratio};
     }
 
     template <class At>
-    RLGUARD_INLINE Array<V, kTerms> shrunk_terms(At& at) const {
+    RLGUARD_INLINE Scaled<V> exact_term(At& at, int term) const {
       const Token t = token(at);
-      const V root = select(t.clipped == t.ratio, root_ratio(t), sqrt(t.clipped));
-      const auto half = [&](V x) { return within(x * V(kHalfShrink) * root, V(kLargest<T>)); };
-      return metrics(t, -half(at[2]) * half(at[3]), V(kShrink));
+      if (term > 0) return scaled(-t.log_ratio);
+      return scaled(-at[2]) * scaled(at[3]) *
+             select_fields<V>(t.clipped == t.ratio, scaled_exp<T>(t.log_ratio), scaled(t.clipped));
     }
 
     template <class At>
-    RLGUARD_INLINE V gradient(At& at, V scale) const {
+    RLGUARD_INLINE V slope(At& at) const {
       const Token t = token(at);
-      const MaskOf<V> passes = t.clipped == t.ratio && abs(at[0] - at[1]) <= limit;
-      const V factor = -at[2] * scale;
-      const V plain = factor * (at[3] * only(passes, t.ratio));
-      if (!any(at.used() && !is_finite(plain))) return plain;
-      // Small factors meet large ones first, so that only a true overflow is left.
-      const V root = only(passes, root_ratio(t));
-      const V other = (-at[2] * min(root, V(1)) * scale * max(root, V(1))) * (at[3] * root);
-      return select(is_finite(plain), plain,
-                    only(!(at[2] == V(0) || at[3] == V(0)), other) + scale * V(0));
+      const V plain = weighted(at, t.ratio);
+      const MaskOf<V> underflows = abs(plain) < V(kSmallestNormal<T>) && min(abs(at[2]), abs(at[3])) > V(0);
+      return only(passes(at, t), select(underflows, V(kNan), plain));
+    }
+
+    template <class At>
+    RLGUARD_INLINE Scaled<V> exact_slope(At& at) const {
+      const Scaled<V> loss = exact_term(at, 0);
+      return {only(passes(at, token(at)), loss.mantissa), loss.exponent};
     }
 
    private:
     struct Token {
-      V advantage, log_ratio, ratio, clipped;
+      V log_ratio, ratio, clipped;
     };
 
     template <class At>
@@ -64,25 +76,25 @@ struct Ppo {
       const V log_ratio = within(at[0] - at[1], limit);
       const V ratio = exp(log_ratio);
       const MaskOf<V> negative = at[2] < V(0);
-      return {at[2], log_ratio, ratio,
-              clamp(ratio, only(negative, low), select(negative, dual_clip, high))};
+      return {log_ratio, ratio, clamp(ratio, only(negative, low), select(negative, dual_clip, high))};
     }
 
-    RLGUARD_INLINE static V root_ratio(const Token& t) {
-      return exp(min(t.log_ratio * V(0.5), V(kLargestExponent<T>)));
+    template <class At>
+    RLGUARD_INLINE MaskOf<V> passes(At& at, const Token& t) const {
+      return t.clipped == t.ratio && abs(at[0] - at[1]) <= limit;
     }
 
-    RLGUARD_INLINE static Array<V, kTerms> metrics(const Token& t, V loss, V scale) {
-      const MaskOf<V> negative = t.advantage < V(0);
-      const MaskOf<V> capped = t.clipped < t.ratio;
-      return {loss, only((capped && t.advantage > V(0)) || t.clipped > t.ratio, scale),
-              only(capped && negative, scale), -t.log_ratio * scale};
+    template <class At>
+    RLGUARD_INLINE V weighted(At& at, V ratio) const {
+      if (ratio_can_underflow) ratio = select(ratio < V(kSmallestNormal<T>), V(kNan), ratio);
+      return -ordered_product(at[2], at[3], ratio);
     }
   };
 
   template <class T, class V>
   RLGUARD_INLINE static Bound<T, V> on(const Params& p) {
-    return {V(log_ratio_bound<T>(p.clamp)), V(p.clamp), V(p.low), V(p.high), V(p.dual_clip)};
+    return {V(log_ratio_bound<T>(p.clamp)), V(p.clamp), V(p.low), V(p.high), V(p.dual_clip),
+            p.clamp > kLargestExponent<T> - 2};
   }
 };
 

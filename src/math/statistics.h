@@ -75,7 +75,7 @@ struct StatsGradient : FromMoments {
         only(spread && fits(deviation_of(m, params.correction)), share / sqrt(variance));
     // Deviations in units can be as small as an ulp, so the slope can overflow where the gradient
     // does not. A large slope is therefore applied in two steps.
-    const W step = select(fits(row.in[2] * of_var + row.in[3] * of_std), W(1), W(1 / kShrink));
+    const W step = select(fits(row.in[2] * of_var + row.in[3] * of_std), W(1), W(0x1p64));
     return {centring<T>(m),
             row.in[0] * one_if<W>(fits(quotient(m.sum, W(1)))) + row.in[1] / m.count,
             row.in[2] / step * of_var + row.in[3] / step * of_std, step};

@@ -78,8 +78,8 @@ struct Temperature : Formula {
     if (any(range.high == infinity)) {
       range.flaw.place = find_first(run, [&](auto& at) { return !(at[0] < infinity); });
       range.high = -infinity;
-      run.each([&](auto& at) {
-        at.raise(range.high, without_nan(at[0]));
+      run.each_rarely([&](auto& at) {
+ at.raise(range.high, without_nan(at[0]));
         at.add(range.flaw.kind, only(at.place() == range.flaw.place, fault_of(at[0])));
       });
     }
@@ -128,18 +128,18 @@ struct Temperature : Formula {
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& plan, Run& run) {
     const V banned(-kInfinity);
     const V lowest(-params.largest);
-    const auto scaled = [&](V x, V shifted) {
-      return select(x > banned, max(shifted / plan.divisor, lowest), banned);
+    const auto divided = [&](V x, V moved) {
+      return select(x > banned, max(moved / plan.divisor, lowest), banned);
     };
     if (!any(plan.mode > V(kDivide))) {
-      run.each([&](auto& at) { at.put(0, scaled(at[0], at[0])); });
+      run.each([&](auto& at) { at.put(0, divided(at[0], at[0])); });
       return;
     }
     run.each([&](auto& at) {
       const V x = without_nan(at[0]);
       const MaskOf<V> wins = (plan.mode == V(kGreedy) && at.place() == plan.peak) ||
                              (plan.mode == V(kShare) && x == plan.shift);
-      at.put(0, select(plan.mode > V(kShift), only(!wins, banned), scaled(x, x - plan.shift)));
+      at.put(0, select(plan.mode > V(kShift), only(!wins, banned), divided(x, x - plan.shift)));
     });
   }
 
@@ -161,8 +161,8 @@ struct FromScaledLogits : Formula {
 
   /// False for banned and saturated entries; true for the NaN of a propagated row.
   template <class V>
-  RLGUARD_INLINE static MaskOf<V> is_live(const Params& params, V scaled) {
-    return !(scaled <= V(-params.largest));
+  RLGUARD_INLINE static MaskOf<V> is_live(const Params& params, V logit) {
+ return !(logit <= V(-params.largest));
   }
 };
 
@@ -193,16 +193,12 @@ struct TemperatureGradient : FromScaledLogits {
 
   template <class Run, class V>
   RLGUARD_INLINE static BigSum<V> scan(const Params& params, const Plan<V>& /*plan*/, Run& run) {
-    const auto term = [&](auto& at, V scale) {
-      return only(is_live(params, at[0]), (at[0] * scale) * (at[1] * scale));
-    };
-    // Not `big_sums`, whose ceiling would clean an incoming infinity.
-    BigSum<V> sum{V(0), V(0)};
-    run.each([&](auto& at) {
-      at.add(sum.plain, term(at, V(1)));
-      at.add(sum.shrunk, term(at, V(kHalfShrink)));
+    V plain(0);
+    run.each([&](auto& at) { at.add(plain, only(is_live(params, at[0]), at[0] * at[1])); });
+    return big_sum(run, plain, [&](auto& at) {
+      const MaskOf<V> live = is_live(params, at[0]);
+      return scaled(only(live, at[0])) * scaled(only(live, at[1]));
     });
-    return sum;
   }
 
   template <class T, class W>

@@ -3,10 +3,13 @@
 // An Objective has kInputs, kTerms (the loss, then its metrics) and Params, and `on<T, V>(params)`
 // binds it to a lane type. That gives, for a position `at`:
 //
-//   terms(at)            the plain terms, which may overflow
-//   is_clamped(at)       whether its log-ratio was clamped
-//   shrunk_terms(at)     the terms times kShrink, never NaN; needed only after an overflow
-//   gradient(at, scale)  scale times the loss's derivative in input 0
+//   terms(at)          the terms; one that overflows, or is NaN, is asked for again through
+//   exact_term(at, k)  which gives it as a Scaled
+//   slope(at)          the loss's derivative in input 0; likewise, and if it underflows, through
+//   exact_slope(at)
+//   is_clamped(at)     whether its log-ratio was clamped
+//
+// `Objective::is_share(k)` says that term k is 0 or 1, and so never needs care.
 #pragma once
 
 #include "math/big_sum.h"
@@ -39,12 +42,22 @@ RLGUARD_INLINE LossTotal<V, N> merge(const LossTotal<V, N>& a, const LossTotal<V
   return {merge(a.sums, b.sums), a.rows + b.rows};
 }
 
-/// A token's loss, which is infinite only if it truly does not fit.
-template <class V, class Objective, class At>
-RLGUARD_INLINE V token_value(const Objective& objective, At& at) {
-  const V plain = objective.terms(at)[0];
-  if (!any(at.used() && !is_finite(plain))) return plain;
-  return select(is_finite(plain), plain, objective.shrunk_terms(at)[0] * V(1 / kShrink));
+/// `plain` where it is finite, and otherwise `exact`.
+template <class V>
+RLGUARD_INLINE V mended(V plain, const Scaled<V>& exact) {
+  return select(is_finite(plain), plain, value_of(exact));
+}
+
+/// Writes `plain(at)`, and then `careful(at)` instead if any of that was not finite.
+template <class Run, class Plain, class Careful, class V = typename Run::Lanes>
+RLGUARD_INLINE void put_with_care(Run& run, Plain plain, Careful careful) {
+  V probe(0);
+  run.each([&](auto& at) {
+    const V value = plain(at);
+    at.add(probe, value * V(0));
+    at.put(0, value);
+  });
+  if (any(is_nan(probe))) run.each_rarely([&](auto& at) { at.put(0, careful(at)); });
 }
 
 /// Output, only without a reduction: the loss per token. Row input: the given denominator.
@@ -73,37 +86,43 @@ struct TokenLoss : Formula {
       at.clamped(objective.is_clamped(at));
       repeat<kTerms>([&](int k) { at.add(plain[k], terms[k]); });
     });
-    return big_sums(run, plain, [&](auto& at) { return objective.shrunk_terms(at); });
+    State<V> sums{};
+    repeat<kTerms>([&](int k) {
+      sums[k] = Objective::is_share(k) ? BigSum<V>{plain[k], V(0)}
+                                       : big_sum(run, plain[k], [&](auto& at) { return objective.exact_term(at, k); });
+    });
+    return sums;
   }
 
   template <class Run, class V>
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& /*plan*/, Run& run) {
     const auto objective = Objective::template on<typename Run::Real, V>(params.objective);
     const V largest(kLargest<typename Run::Real>);
-    run.each([&](auto& at) {
-      const V value = token_value<V>(objective, at);
+    const auto plain = [&](auto& at) { return objective.terms(at)[0]; };
+    put_with_care(run, plain, [&](auto& at) {
+      const V value = mended(plain(at), objective.exact_term(at, 0));
       at.saturated(abs(value) > largest);
-      at.put(0, within(value, largest));
+      return within(value, largest);
     });
   }
 
   template <class T, class W>
   RLGUARD_INLINE static Total<W> pool(const Params& params, State<W> sums, W used) {
-    if (params.reduction.row_means) sums[0] = {sums[0].plain / used, sums[0].shrunk / used};
+    if (params.reduction.row_means) sums[0].mantissa = sums[0].mantissa / used;
     return {sums, W(1)};
   }
 
   template <class T, class W>
-  RLGUARD_INLINE static void finish(const Params& params, const Total<W>& total,
-                                    Row<TokenLoss, W>& row) {
+  RLGUARD_INLINE static void finish(const Params& params, const Total<W>& total, Row<TokenLoss, W>& row) {
     W divisor(1);
     if (params.reduction.divisor == Reduction::kTokens) divisor = row.used;
     if (params.reduction.divisor == Reduction::kRows) divisor = total.rows;
     if (params.reduction.divisor == Reduction::kGiven) {
-      const MaskOf<W> good = is_finite(row.in[0]) && row.in[0] >= W(0);
-      row.fault.kind = only(!good, fault_of(row.in[0]));
+      const W given = row.in[0];
+      const MaskOf<W> good = given == W(0) || (given >= W(kSmallestNormal<T>) && given <= W(kLargest<T>));
+      row.fault.kind = only(!good, fault_of(given));
       row.fault.argument = W(kInputs);
-      divisor = only(good, row.in[0]);
+      divisor = only(good, given);
     }
     if (!params.reduction.per_token) {
       row.out[0] = saturate<T>(quotient(total.sums[0], divisor), row.saturated);
@@ -125,33 +144,42 @@ struct TokenLossGradient : Formula {
   static constexpr bool kMapsEarly = true;
   using Params = LossParams<Objective>;
 
-  static constexpr Domain domain(int k) {
-    return k < Objective::kInputs ? Domain::kFinite : Domain::kUnchecked;
-  }
+  static constexpr Domain domain(int k) { return k < Objective::kInputs ? Domain::kFinite : Domain::kUnchecked; }
 
   template <class V>
   struct Plan {
-    V scale, live;
-    RLGUARD_FIELDS(scale, live);
+    V live;
+    V scale;  ///< NaN if T cannot hold it.
+    Scaled<V> exact_scale;
+    RLGUARD_FIELDS(live, scale, exact_scale);
   };
 
   template <class T, class W>
   RLGUARD_INLINE static Plan<W> prepare(const Params& params, const Array<W, 3>& in) {
-    const W divisor = params.reduction.row_means ? in[1] * in[2] : in[1];
-    return {in[0] / divisor, one_if<W>(!(in[1] == W(0)) && in[2] > W(0))};
+    const W count = params.reduction.row_means ? in[2] : W(1);
+    const Scaled<W> exact = scaled(in[0]) / (scaled(in[1]) * scaled(count));
+    const W scale = in[0] / (in[1] * count);
+    return {one_if<W>(!(in[1] == W(0)) && in[2] > W(0)),
+            select(abs(scale) < W(kSmallestNormal<T>) && abs(in[0]) > W(0), W(kNan), scale), exact};
   }
 
   template <class Run, class V>
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& plan, Run& run) {
     const auto objective = Objective::template on<typename Run::Real, V>(params.objective);
     const MaskOf<V> live = plan.live > V(0);
-    if (!params.reduction.per_token) {
-      run.each([&](auto& at) { at.put(0, only(live, objective.gradient(at, plan.scale))); });
-      return;
-    }
-    run.each([&](auto& at) {
-      const V scale = at[kInputs - 1] * one_if<V>(is_finite(token_value<V>(objective, at)));
-      at.put(0, only(live, objective.gradient(at, scale)));
+    const bool per_token = params.reduction.per_token;
+    const auto plain = [&](auto& at) {
+      if (!per_token) return only(live, objective.slope(at) * plan.scale);
+      // The zero is NaN where the loss may have saturated.
+      return only(live, objective.slope(at) * at[kInputs - 1] + objective.terms(at)[0] * V(0));
+    };
+    put_with_care(run, plain, [&](auto& at) {
+      Scaled<V> scale = plan.exact_scale;
+      if (per_token) {
+        const V loss = mended(objective.terms(at)[0], objective.exact_term(at, 0));
+        scale = scaled(at[kInputs - 1] * one_if<V>(is_finite(loss)));
+      }
+      return only(live, mended(plain(at), objective.exact_slope(at) * scale));
     });
   }
 };

@@ -95,8 +95,7 @@ Input Call::tensor_like(const char* name, Kinds kinds, const Input& data) const 
   return input;
 }
 
-Input Call::per_token_or_row(const char* name, const Input& data, double absent) const {
-  if ((*this)[name].isNone()) return {{}, name, absent};
+Input Call::per_token_or_row(const char* name, const Input& data) const {
   Input input = tensor(name, Kinds::kNumeric);
   const int64_t rank = data.tensor.dim();
   if (input.tensor.dim() > 0 && !broadcasts_over(input.tensor, data.tensor, rank) &&

@@ -42,8 +42,8 @@ class Call {
   Input tensor(const char* name, Kinds kinds) const;
   /// The same, in the shape of `data`.
   Input tensor_like(const char* name, Kinds kinds, const Input& data) const;
-  /// A value for each position or each row of `data`; `absent` stands in for None.
-  Input per_token_or_row(const char* name, const Input& data, double absent) const;
+  /// A value for each position or each row of `data`.
+  Input per_token_or_row(const char* name, const Input& data) const;
   /// Undefined if there is none.
   at::Tensor mask(const Input& data) const;
 

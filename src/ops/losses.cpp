@@ -7,8 +7,8 @@ LossJob policy_job(const Call& call) {
   const Input log_probs = call.tensor("log_probs", Kinds::kFloating);
   return {call,
           {log_probs, call.tensor_like("old_log_probs", Kinds::kFloating, log_probs),
-           call.per_token_or_row("advantages", log_probs, 0),
-           call.per_token_or_row("weights", log_probs, 1)},
+           call.per_token_or_row("advantages", log_probs),
+           call["weights"].isNone() ? constant(1) : call.per_token_or_row("weights", log_probs)},
           kTokenMean};
 }
 

@@ -27,13 +27,7 @@ State read_state(const Call& call, const char* count, const char* mean, const ch
   return state;
 }
 
-State own_state(const Call& call) { return read_state(call, "count", "mean", "var"); }
-
-/// The state that is to join or replace `own`.
-State other_state(const Call& call, const State& own) {
-  call.tensor_like("other_mean", Kinds::kFloating, own.mean);
-  return read_state(call, "other_count", "other_mean", "other_var");
-}
+State named_state(const Call& call) { return read_state(call, "count", "mean", "var"); }
 
 Input read_batch(const Call& call, const State& state) {
   Input x = call.tensor("x", Kinds::kNumeric);
@@ -67,7 +61,7 @@ at::Tensor absorb(Job job, const State& state, const State& other) {
 }
 
 Tensors update(const Call& call) {
-  const State state = own_state(call);
+  const State state = named_state(call);
   const Input x = read_batch(call, state);
   Job job{.guard = call.guard(),
           .pooled = true,
@@ -80,30 +74,27 @@ Tensors update(const Call& call) {
   if (x.tensor.is_meta()) return {run<math::RunningUpdate>(job)};
   if (state.mean.tensor.dim() == 0) return {absorb(job, state, {})};
 
-  // The formula's rows run down the batch, but the rows that "skip_row" drops lie across it.
-  at::Tensor screened;
-  if (job.guard.policy == math::Policy::kSkipRow) {
-    job.pooled = false;
-    job.float64 = has_float64(x);
-    job.valid = per_position(x.tensor, at::kBool);
-    screened = run<math::Screen>(job);
-    job.mask = std::exchange(job.valid, {});
-  }
+  // The formula's rows run down the batch, but those of the health and of "skip_row" lie across it.
+  job.pooled = false;
+  job.float64 = has_float64(x);
+  if (job.guard.policy == math::Policy::kSkipRow) job.valid = per_position(x.tensor, at::kBool);
+  const at::Tensor screened = run<math::Screen>(job);
+  if (job.valid.defined()) job.mask = std::exchange(job.valid, {});
   const auto leading = x.tensor.sizes().slice(0, x.tensor.dim() - state.mean.tensor.dim());
   const at::DimVector sizes{c10::multiply_integers(leading), state.mean.tensor.numel()};
   job.dim = 0;
-  job.pooled = false;
   job.inputs[0].tensor = x.tensor.reshape(sizes);
   if (job.mask.defined()) job.mask = job.mask.expand_as(x.tensor).reshape(sizes);
   const at::Tensor health = absorb(job, state, {});
-  if (!screened.defined()) return {health};
+  
   screened[kernels::kSaturated].copy_(health[kernels::kSaturated]);
   return {screened};
 }
 
 Tensors merge(const Call& call) {
-  const State state = own_state(call);
-  const State other = other_state(call, state);
+  const State state = named_state(call);
+  call.tensor_like("other_mean", Kinds::kFloating, state.mean);
+ const State other = read_state(call, "other_count", "other_mean", "other_var");
   const at::Tensor& mean = state.mean.tensor;
   if (mean.is_meta()) return {};
   const at::Tensor no_batch = new_tensor(mean, {mean.numel(), 0}, mean.scalar_type());
@@ -111,25 +102,29 @@ Tensors merge(const Call& call) {
   return {};
 }
 
+/// Here "count", "mean" and "var" are the saved tensors, so that errors name the user's own keys.
 Tensors load(const Call& call) {
-  const State state = own_state(call);
+  const State state = read_state(call, "own_count", "own_mean", "own_var");
   const int64_t version = call["version"].toInt();
   if (version != kRunningStatsVersion) {
     call.refuse("version", "be " + std::to_string(kRunningStatsVersion), std::to_string(version));
   }
-  const State saved = other_state(call, state);
+  call.tensor_like("mean", Kinds::kFloating, {state.mean.tensor, "this object"});
+  const State saved = named_state(call);
   if (state.mean.tensor.is_meta()) return {};
   const at::Tensor mean = saved.mean.tensor.to(state.mean.tensor.scalar_type());
   const at::Tensor var = saved.var.tensor.to(state.mean.tensor.scalar_type());
   const at::Tensor& count = saved.count.tensor;
-  const auto require = [&](const at::Tensor& holds, const char* name, const char* expected) {
-    if (!holds.all().item<bool>()) call.refuse(name, expected, "a damaged state");
+  const auto require = [&](const Input& input, const at::Tensor& holds, const char* expected) {
+    const at::Tensor wrong = input.tensor.masked_select(holds.logical_not());
+    if (wrong.numel() > 0) call.refuse(input.name, expected, c10::str(wrong[0].item<double>()));
   };
-  require(count.ge(0), "count", "be at least 0");
-  require(mean.isfinite(), "mean", "be finite");
-  require(var.isfinite().logical_and(var.ge(0)), "var", "be finite and at least 0");
-  require(count.gt(0).logical_or(mean.eq(0).logical_and(var.eq(0))), "mean and var",
-          "be 0 where count is 0");
+  require(saved.count, count.ge(0), "be at least 0");
+  require(saved.mean, mean.isfinite(), "be finite");
+  require(saved.var, var.isfinite().logical_and(var.ge(0)), "be finite and at least 0");
+  for (const Input& moment : {saved.mean, saved.var}) {
+    require(moment, count.gt(0).logical_or(moment.tensor.eq(0)), "be 0 where count is 0");
+  }
   state.count.tensor.copy_(count);
   state.mean.tensor.copy_(mean);
   state.var.tensor.copy_(var);
@@ -141,7 +136,7 @@ at::ScalarType result_dtype(const Job& job) {
 }
 
 Job normalize_job(const Call& call) {
-  const State state = own_state(call);
+  const State state = named_state(call);
   const Input x = read_batch(call, state);
   const auto aligned = [&](const Input& input) {
     return Input{input.tensor.expand_symint(x.tensor.sym_sizes())};
@@ -173,12 +168,11 @@ Tensors normalize_backward(const Call& call) {
 
 Operators running_stats_operators() {
   const std::string state = "Tensor(a!) count, Tensor(b!) mean, Tensor(c!) var, ";
-  const std::string other = "Tensor other_count, Tensor other_mean, Tensor other_var";
   return {
       {"running_stats_update", state + "Tensor x, Tensor? mask=None, *, str on_nonfinite='skip'",
        "Tensor", update},
-      {"running_stats_merge", state + other, "()", merge},
-      {"_running_stats_load", state + other + ", int version", "()", load},
+      {"running_stats_merge", state + "Tensor other_count, Tensor other_mean, Tensor other_var", "()", merge},
+      {"_running_stats_load", "Tensor(a!) own_count, Tensor(b!) own_mean, Tensor(c!) own_var, Tensor count, Tensor mean, Tensor var, int version", "()", load},
       {"running_stats_normalize",
        "Tensor x, Tensor count, Tensor mean, Tensor var, Tensor? mask=None, *, float eps=1e-08, "
        "float? clip=None, str on_nonfinite='skip'",

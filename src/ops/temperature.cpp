@@ -10,8 +10,9 @@ Input read_temperature(const Call& call, const Input& logits) {
   Input temperature = call.tensor("temperature", Kinds::kNumeric);
   const at::Tensor& given = temperature.tensor;
   const int64_t rank = logits.tensor.dim();
-  const bool column = broadcasts_over(given, logits.tensor, rank) && given.sym_size(-1) == 1;
-  if (given.dim() > 0 && !column && !broadcasts_over(given, logits.tensor, rank - 1)) {
+  if (given.dim() == 0) return temperature;
+ const bool column = broadcasts_over(given, logits.tensor, rank) && given.sym_size(-1) == 1;
+ if (!column && !broadcasts_over(given, logits.tensor, rank - 1)) {
     call.refuse_shape(temperature, "hold one value for each row of", logits);
   }
   return temperature;
@@ -26,7 +27,6 @@ bool needs_float64(double number) {
 
 Job temperature_job(const Call& call) {
   const Input logits = call.tensor("logits", Kinds::kFloating);
-  if (logits.tensor.dim() == 0) call.refuse("logits", "have at least one dimension", "shape []");
   const Input temperature = read_temperature(call, logits);
   return {.guard = call.guard(),
           .float64 = has_float64({logits, temperature}) || needs_float64(temperature.fill),
@@ -76,8 +76,10 @@ Tensors backward(const Call& call) {
 
   const at::Tensor& of_temperature = gradients.emplace_back(call.gradient_for(1, temperature));
   if (of_temperature.defined()) {
-    job.row_outputs = {per_row(job, compute_dtype(job))};
-    run<math::TemperatureGradient>(job, params_of(job));
+    // Rows that share a temperature are added up in float64 where there is one: their terms may not fit.
+ const bool wide = job.data().is_cpu() || job.data().is_cuda();
+ job.row_outputs = {per_row(job, wide ? at::kDouble : compute_dtype(job))};
+ run<math::TemperatureGradient>(job, params_of(job));
     const at::Tensor& rows = job.row_outputs[0];
     const bool column = of_temperature.dim() > rows.dim();
     of_temperature.copy_(

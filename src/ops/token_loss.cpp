@@ -37,7 +37,12 @@ Input LossJob::read_denominator() {
                  "reduction '" + call_["reduction"].toStringRef() + "'");
   }
   reduction_.divisor = Reduction::kGiven;
-  if (is_number) return constant(call_.number("denominator", kFiniteNonNegative));
+  if (is_number) {
+    if (call_.number("denominator", kFiniteNonNegative) == 0) return constant(0);
+    constexpr Range kFloat32{math::kSmallestNormal<float>, math::kLargest<float>, false, "0 or a normal float32"};
+    constexpr Range kFloat64{math::kSmallestNormal<double>, math::kLargest<double>, false, "0 or a normal float64"};
+    return constant(call_.number("denominator", job_.float64 ? kFloat64 : kFloat32));
+  }
 
   const at::Tensor given = call_.tensor("denominator_tensor", Kinds::kNumeric).tensor;
   if (given.sym_numel() != 1)

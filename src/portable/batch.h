@@ -43,6 +43,11 @@ class Batch {
     body(at);
   }
 
+  template <class Body>
+  void each_rarely(Body body) {
+    each(body);
+  }
+
   /// For each row.
   Lanes used() const { return row_used_.to(dtype_); }
   LaneMask flawed() const { return {row_flawed_}; }

@@ -10,11 +10,11 @@ namespace {
 
 thread_local at::TensorOptions constants;
 
-template <class T>
-at::Tensor unit_bits(const at::Tensor& x, at::ScalarType integer) {
-  using Bits = math::ExponentBits<T>;
-  const at::Tensor exponent = x.view(integer).bitwise_and(Bits::kField);
-  return exponent.clamp(Bits::kOne, Bits::kTwiceBias - Bits::kOne).neg().add(Bits::kTwiceBias);
+/// Calls `change(Bits(), integer dtype)` for the layout of x.
+template <class Change>
+at::Tensor with_bits(const Lanes& x, Change change) {
+  if (x.tensor.scalar_type() == at::kDouble) return change(math::ExponentBits<double>(), at::kLong);
+  return change(math::ExponentBits<float>(), at::kInt);
 }
 
 }  // namespace
@@ -59,10 +59,25 @@ Lanes sqrt(const Lanes& x) { return x.tensor.sqrt(); }
 Lanes exp(const Lanes& x) { return x.tensor.exp(); }
 
 Lanes unit_for(const Lanes& x) {
-  const at::ScalarType dtype = x.tensor.scalar_type();
-  const at::Tensor bits = dtype == at::kDouble ? unit_bits<double>(x.tensor, at::kLong)
-                                               : unit_bits<float>(x.tensor, at::kInt);
-  return bits.view(dtype);
+  return with_bits(x, [&]<class Bits>(Bits, at::ScalarType integer) {
+    const at::Tensor field = x.tensor.view(integer).bitwise_and(Bits::kField);
+    const at::Tensor normal = field.clamp(Bits::kOne, Bits::kTwiceBias - Bits::kOne);
+    return normal.neg().add(Bits::kTwiceBias).view(x.tensor.scalar_type());
+  });
+}
+
+Lanes exponent_of(const Lanes& x) {
+  return with_bits(x, [&]<class Bits>(Bits, at::ScalarType integer) {
+    const at::Tensor biased = unit_for(x).tensor.view(integer).bitwise_right_shift(Bits::kShift);
+    return biased.neg().add(Bits::kBias).to(x.tensor.scalar_type());
+  });
+}
+
+Lanes power_of_two(const Lanes& exponent) {
+  return with_bits(exponent, [&]<class Bits>(Bits, at::ScalarType integer) {
+    const at::Tensor biased = exponent.tensor.to(integer).add(Bits::kBias);
+    return biased.bitwise_left_shift(Bits::kShift).view(exponent.tensor.scalar_type());
+  });
 }
 
 }  // namespace rlguard::portable

@@ -52,6 +52,8 @@ Lanes abs(const Lanes& x);
 Lanes sqrt(const Lanes& x);
 Lanes exp(const Lanes& x);
 Lanes unit_for(const Lanes& x);
+Lanes exponent_of(const Lanes& x);
+Lanes power_of_two(const Lanes& exponent);
 
 /// Looking would wait for the device.
 inline bool any(const LaneMask& /*mask*/) { return true; }

@@ -1,0 +1,54 @@
+// Reductions over a team, in a fixed order and without atomics. Every thread of the block must call
+// them together.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "cuda/teams.h"
+
+namespace rlguard::cuda {
+
+inline constexpr unsigned kWholeWarp = 0xffffffffU;
+inline constexpr int kWarps = kBlock / kWarp;
+
+/// Lets `reduce` treat a Tally like a record.
+struct TallyFields {
+  math::Array<int64_t, kernels::kLabel> words;
+  RLGUARD_FIELDS(words);
+};
+
+RLGUARD_INLINE TallyFields merge(const TallyFields& a, const TallyFields& b) {
+  return math::from_fields<TallyFields>(
+      [&](int w) { return kernels::Tally::merge_word(w, a.words[w], b.words[w]); });
+}
+
+/// Merges the values of each team of `size` threads, and gives all of them the result.
+template <class Field, class S>
+__device__ __noinline__ void reduce(S& value, int size) {
+  if (size == 1) return;
+  __shared__ S of_warps[kWarps];
+  const int lane = static_cast<int>(threadIdx.x) % kWarp;
+  S merged = value;
+#pragma unroll 1
+  for (int reach = 1; reach < size; reach *= 2) {
+    if (reach == kWarp) {
+      // Each warp goes on with the results of all warps in its first lanes.
+      if (lane == 0) of_warps[threadIdx.x / kWarp] = merged;
+      __syncthreads();
+      merged = of_warps[lane % kWarps];
+      __syncthreads();  // The next call writes here again.
+    }
+    const int distance = reach < kWarp ? reach : reach / kWarp;
+    merged = merge(merged, math::map_fields<S, Field>(merged, [&](Field x) { return __shfl_down_sync(kWholeWarp, x, distance); }));
+  }
+  const int leader = lane & -size;
+  value = math::map_fields<S, Field>(merged, [&](Field x) { return __shfl_sync(kWholeWarp, x, leader); });
+}
+
+__device__ __forceinline__ void reduce_block(kernels::Tally& tally) {
+  auto fields = math::from_fields<TallyFields>([&](int w) { return tally.words[w]; });
+  reduce<int64_t>(fields, kBlock);
+  math::for_fields(fields, [&](int w, int64_t word) { tally.words[w] = word; });
+}
+
+}  // namespace rlguard::cuda

@@ -1,0 +1,184 @@
+// A run: the kRun values of each input that one thread holds in registers.
+#pragma once
+
+#include "cuda/memory.cuh"
+#include "cuda/teams.h"
+
+namespace rlguard::cuda {
+
+/// A thread's place in the data.
+struct Seat {
+  int64_t number;  ///< Of the row.
+  kernels::RowIndex row;
+  int64_t row_begin;   ///< Along `Strides::step`.
+  int64_t begin, end;  ///< Of its team's chunk, in the row.
+  int member, team_size;
+  bool leads;  ///< It reports for the team.
+};
+
+/// Counts and locates the first bad input at a position. It is rare, so it reads the inputs again.
+template <class F>
+__device__ __noinline__ void report_fault(const kernels::Launch& launch, const kernels::RowIndex& row, int64_t position, kernels::Tally& tally) {
+  const kernels::Geometry& geometry = launch.geometry;
+#pragma unroll 1
+  for (int k = 0; k < F::kInputs; ++k) {
+    const Operand& input = launch.inputs[k];
+    if (!input.present()) continue;
+    const double value = load_any<double>(line_of(input, row), input.dtype, {position, 1, geometry.order}).at[0];
+    if (math::in_domain(F::domain(k), value)) continue;
+    const auto fault = static_cast<int>(math::fault_of(value));
+    tally.count_faults(fault, 1);
+    tally.blame(row.offset(geometry.index) + geometry.steps_to(position) * geometry.index.step, k, fault);
+    return;
+  }
+}
+
+template <class F, class T>
+class Run {
+ public:
+  using Real = T;
+  using Lanes = T;
+
+  class Position {
+   public:
+    __device__ __forceinline__ Position(Run& run, int i, int turns = 0) : run_(run), pack_(i / kPack), i_(i % kPack), number_(i + turns) {}
+
+    __device__ __forceinline__ T operator[](int k) const { return run_.inputs_[k][pack_].at[i_]; }
+    __device__ __forceinline__ bool used() const { return status() > 0; }
+    __device__ __forceinline__ math::Place<T> place() const {
+      const int64_t position = run_.start_of(number_ / kPack) + number_ % kPack;
+      const int64_t block = position / math::Place<T>::kBlock;
+      return {static_cast<T>(block), static_cast<T>(position % math::Place<T>::kBlock)};
+    }
+
+    __device__ __forceinline__ T if_used(T x) const { return math::only(used(), x); }
+    __device__ __forceinline__ void add_unmasked(T& sum, T x) const { sum += x; }
+    __device__ __forceinline__ void add(T& sum, T x) const { sum += if_used(x); }
+    __device__ __forceinline__ void lower(T& low, T x) const {
+      low = used() ? math::min(low, x) : low;
+    }
+    __device__ __forceinline__ void raise(T& high, T x) const {
+      high = used() ? math::max(high, x) : high;
+    }
+    __device__ __forceinline__ void clamped(bool mask) const { add(run_.counts_.clamped, mask); }
+    __device__ __forceinline__ void saturated(bool mask) const {
+      add(run_.counts_.saturated, mask);
+    }
+
+    __device__ __forceinline__ void put(int k, T x) const {
+      run_.outputs_[k][pack_].at[i_] = used() ? x + run_.poison_ : status();
+    }
+
+   private:
+    __device__ __forceinline__ T status() const { return run_.status_[pack_].at[i_]; }
+
+    Run& run_;
+    int pack_, i_;  ///< Where its values are now.
+ int number_;
+  };
+
+  /// Loads and screens the run at `start`. A team's packs lie side by side, so its loads coalesce.
+  __device__ __forceinline__ Run(const kernels::Launch& launch, const Seat& seat, int64_t start,
+                                 bool dropped, T poison)
+      : launch_(launch), seat_(seat), start_(start), poison_(poison) {
+    const T bad_fill = launch.policy == math::Policy::kPropagate ? T(math::kNan) : T(0);
+    Pack<bool> keep[kPacks];
+    math::repeat<kPacks>([&](int p) {
+      const Stretch part = stretch(p);
+      keep[p] = part.count > 0 && !dropped
+                    ? load<bool>(launch.mask, line_of(launch.mask, seat.row), part)
+                    : Pack<bool>{};
+      bool any_kept = false;
+      math::repeat<kPack>([&](int i) { any_kept |= keep[p].at[i] &= i < part.count; });
+      // Padding is not even read.
+      math::repeat<F::kInputs>([&](int k) {
+        const Operand& input = launch.inputs[k];
+        inputs_[k][p] = any_kept ? load<T>(input, line_of(input, seat.row), part) : Pack<T>{};
+      });
+    });
+    math::repeat<kRun>([&](int i) {
+      const bool kept = keep[i / kPack].at[i % kPack];
+      const bool good = math::all_good<F, T>(Position(*this, i));
+      counts_.kept += kept;
+      counts_.used += kept && good;
+      bad_ |= unsigned{kept && !good} << i;
+      status_[i / kPack].at[i % kPack] = kept ? (good ? T(1) : bad_fill) : T(0);
+    });
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void each(Body body) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const Position at(*this, i);
+      body(at);
+    }
+  }
+
+  /// Registers cannot be indexed, so a loop that is not unrolled turns the values past position 0.
+  template <class Body>
+  __device__ __forceinline__ void each_rarely(Body body) {
+#pragma unroll 1
+    for (int turns = 0; turns < kRun; ++turns) {
+      const Position at(*this, 0, turns);
+      body(at);
+      math::repeat<F::kInputs>([&](int k) { turn(inputs_[k]); });
+      math::repeat<F::kOutputs>([&](int k) { turn(outputs_[k]); });
+      turn(status_);
+    }
+  }
+
+  __device__ __forceinline__ T used() const { return counts_.used; }
+  __device__ __forceinline__ const math::Counts<T>& counts() const { return counts_; }
+
+  __device__ __forceinline__ void write() const {
+    math::repeat<kPacks>([&](int p) {
+      const Stretch part = stretch(p);
+      if (part.count <= 0) return;
+      math::repeat<F::kOutputs>([&](int k) {
+        store(launch_.outputs[k], line_of(launch_.outputs[k], seat_.row), part, outputs_[k][p]);
+      });
+      store(launch_.valid, line_of(launch_.valid, seat_.row), part, status_[p]);
+    });
+  }
+
+  __device__ __forceinline__ void report_faults(kernels::Tally& tally) const {
+    for (unsigned bad = bad_, i = 0; bad != 0; bad >>= 1, ++i) {
+      if ((bad & 1) == 0) continue;
+      const int64_t position = seat_.row_begin + start_of(i / kPack) + i % kPack;
+      report_fault<F>(launch_, seat_.row, position, tally);
+    }
+  }
+
+ private:
+  static constexpr int kPacks = kRun / kPack;
+
+  __device__ __forceinline__ static void turn(Pack<T> (&packs)[kPacks]) {
+    const auto at = [&](int i) -> T& { return packs[i / kPack].at[i % kPack]; };
+    const T first = at(0);
+    math::repeat<kRun - 1>([&](int i) { at(i) = at(i + 1); });
+    at(kRun - 1) = first;
+  }
+
+  __device__ __forceinline__ int64_t start_of(int pack) const {
+    return start_ + int64_t{pack * seat_.team_size + seat_.member} * kPack;
+  }
+
+  __device__ __forceinline__ Stretch stretch(int pack) const {
+    const int64_t left = seat_.end - start_of(pack);
+    return {seat_.row_begin + start_of(pack), static_cast<int>(left < kPack ? left : kPack),
+            launch_.geometry.order};
+  }
+
+  const kernels::Launch& launch_;
+  const Seat& seat_;
+  int64_t start_;
+  T poison_;
+  Pack<T> inputs_[F::kInputs][kPacks];
+  Pack<T> outputs_[F::kOutputs > 0 ? F::kOutputs : 1][kPacks] = {};
+  Pack<T> status_[kPacks];  ///< 1 where used, and elsewhere what the outputs must hold.
+  math::Counts<T> counts_{};
+  unsigned bad_ = 0;
+};
+
+}  // namespace rlguard::cuda

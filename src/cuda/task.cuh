@@ -1,0 +1,49 @@
+// The arguments of a kernel.
+#pragma once
+
+#include "cuda/teams.h"
+
+namespace rlguard::cuda {
+
+/// What `map` needs for a row.
+template <class F, class T>
+struct Orders {
+  math::PlanOf<F, T> plan;
+  T poison;
+  bool dropped;
+  bool wanted;
+};
+
+enum class Stage : uint8_t {
+  kScan,    ///< The first pass; a row that a team holds whole is also settled, and mapped.
+  kFinish,  ///< Settles the rows if they were split, and finishes the pool if there is one.
+  kMap,     ///< Maps the rows that kFinish decided on.
+};
+
+/// Where the blocks of a launch leave their counts. A kernel that `closes` the launch is one block,
+/// and merges all earlier tallies into the health.
+struct Tallies {
+  kernels::Tally* slots;  ///< Null if there is no health.
+  int first;              ///< This kernel's.
+  bool closes;
+};
+
+template <class F, class T>
+struct Task {
+  kernels::Launch launch;
+  typename F::Params params;
+  kernels::Passes passes;
+  Teams teams;
+  int merge_team_size;  ///< For a row's chunks.
+
+  Stage stage;
+  Tallies tallies;
+  math::RowRecord<F, double>* chunks;  ///< If rows are split: chunk-major, so that loads coalesce.
+  math::PoolRecord<F, double>* pools;  ///< If whole rows are pooled: one for each block of kScan.
+  int pool_count;
+  Orders<F, T>* row_orders;   ///< If kMap maps rows on their own plans.
+  Orders<F, T>* pool_orders;  ///< If it maps them on the pool's...
+  bool* dropped;              ///< ... and rows can be dropped.
+};
+
+}  // namespace rlguard::cuda

@@ -1,0 +1,97 @@
+"""One table of calls, which every test of PyTorch's machinery goes through."""
+
+import dataclasses
+from collections.abc import Callable
+
+import pytest
+import torch
+
+import rlguard
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    x: torch.Tensor
+    y: torch.Tensor
+    mask: torch.Tensor
+    rows: torch.Tensor  # A positive value for each row.
+    ids: torch.Tensor
+    stats: rlguard.RunningStats
+
+    @staticmethod
+    def draw(device, shape=(4, 6), dtype=torch.float32):
+        def randn(*sizes):
+            return torch.randn(*sizes, dtype=dtype, device=device)
+
+        stats = rlguard.RunningStats(shape[1:], device=device)
+        stats.update(randn(*shape))
+        x = randn(*shape)
+        mask = torch.rand(shape, device=device) > 0.2
+        ids = torch.randint(3, shape, device=device)
+        return Batch(x, x + 0.3 * randn(*shape), mask, randn(shape[0]).abs() + 0.5, ids, stats)
+
+    def tracking(self, names):
+        fresh = {name: getattr(self, name).detach().clone().requires_grad_() for name in names}
+        return dataclasses.replace(self, **fresh)
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    name: str
+    run: Callable
+    differentiable: tuple[str, ...] = ("x",)
+
+
+CALLS = [
+    Call("log_ratio", lambda b: rlguard.masked_log_ratio(b.x, b.y, b.mask), ("x", "y")),
+    Call("temperature", lambda b: rlguard.apply_temperature(b.x, b.rows), ("x", "rows")),
+    Call("temperature_number", lambda b: rlguard.apply_temperature(b.x, 0.7)),
+    Call("temperature_", lambda b: rlguard.apply_temperature_(b.x * 2, b.rows), ("x", "rows")),
+    Call("temperature_view", lambda b: rlguard.apply_temperature_((b.x * 2)[:, 1:], 0.7)),
+    Call("l2_normalize", lambda b: rlguard.l2_normalize(b.x, b.mask)),
+    Call("whiten", lambda b: rlguard.whiten(b.x, b.mask)),
+    Call("whiten_dim", lambda b: rlguard.whiten(b.x, dim=0, center=False)),
+    Call("group_size", lambda b: rlguard.group_normalize(b.x, b.x.shape[1]), ()),
+    Call("group_ids", lambda b: rlguard.group_normalize(b.x, b.ids), ()),
+    Call("stats", lambda b: rlguard.masked_stats(b.x, b.mask, dim=1)),
+    Call("mean", lambda b: rlguard.masked_mean(b.x, b.mask)),
+    Call("pearson", lambda b: rlguard.pearson(b.x, b.y, b.mask), ("x", "y")),
+    Call("running_normalize", lambda b: b.stats.normalize(b.x, b.mask, clip=2.0)),
+    Call("ppo", lambda b: rlguard.policy_loss(b.x, b.y, b.rows - 1, b.mask, dual_clip=1.3)),
+    Call(
+        "ppo_per_token",
+        lambda b: rlguard.policy_loss(b.x, b.y, b.y, b.mask, weights=b.rows, reduction="none"),
+    ),
+    Call(
+        "ppo_denominator",
+        lambda b: rlguard.policy_loss(
+            b.x, b.y, b.y, b.mask, reduction="seq-mean-token-mean", denominator=b.mask.sum()
+        ),
+    ),
+]
+
+
+def parametrize(calls):
+    return pytest.mark.parametrize("call", calls, ids=lambda call: call.name)
+
+
+each_call = parametrize(CALLS)
+each_differentiable_call = parametrize([call for call in CALLS if call.differentiable])
+
+
+def tensors_of(result):
+    """Every tensor in a result, by name."""
+    fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    fields |= fields.pop("metrics", {})
+    fields["health"] = result.health.tensor
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def with_gradients(result, call, batch):
+    """The tensors in a result, and the gradients of a fixed function of them."""
+    tensors = tensors_of(result)
+    if call.differentiable:
+        total = sum(value.sin().sum() for value in tensors.values() if value.requires_grad)
+        gradients = torch.autograd.grad(total, [getattr(batch, n) for n in call.differentiable])
+        tensors |= {f"gradient {k}": gradient for k, gradient in enumerate(gradients)}
+    return {name: value.detach() for name, value in tensors.items()}
