@@ -51,23 +51,23 @@ TEST(Checkpoint, ADamagedStateIsRefusedAndChangesNothing) {
   const Damage damages[] = {
       {"version", {}, "RunningStats: state must hold the tensor 'version', but it is missing"},
       {"version", from_values({2}, at::kLong).squeeze(),
-       "_running_stats_load: version must be 1, but got 2"},
+       "running_stats_load: version must be 1, but got 2"},
       {"var", {}, "RunningStats: state must hold the tensor 'var', but it is missing"},
 
       {"count", from_values({3, -1}, at::kLong),
-       "_running_stats_load: count must be at least 0, but got a damaged state"},
+       "running_stats_load: count must be at least 0, but got -1"},
       {"count", from_values({3, 1.5}),
-       "_running_stats_load: other_count must be an integer tensor, but got float32"},
+       "running_stats_load: count must be an integer tensor, but got float32"},
       {"mean", from_values({0, kNan}, at::kDouble),
-       "_running_stats_load: mean must be finite, but got a damaged state"},
+       "running_stats_load: mean must be finite, but got nan"},
       {"mean", from_values({0, 0, 0}, at::kDouble),
-       "_running_stats_load: other_mean must have the shape of mean [2], but got shape [3]"},
+       "running_stats_load: mean must have the shape of this object [2], but got shape [3]"},
       {"var", from_values({1, kInf}, at::kDouble),
-       "_running_stats_load: var must be finite and at least 0, but got a damaged state"},
+       "running_stats_load: var must be finite and at least 0, but got inf"},
       {"var", from_values({1, -1}, at::kDouble),
-       "_running_stats_load: var must be finite and at least 0, but got a damaged state"},
+       "running_stats_load: var must be finite and at least 0, but got -1"},
       {"var", from_values({1}, at::kDouble),
-       "_running_stats_load: other_var must have the shape of other_mean [2], but got shape [1]"},
+       "running_stats_load: var must have the shape of mean [2], but got shape [1]"},
   };
   for (const auto& [key, value, message] : damages) {
     RunningStats::StateDict state = trained(2).state_dict();

@@ -196,6 +196,8 @@ TEST_F(Errors, PolicyLoss) {
                  "policy_loss: denominator must be finite and at least 0, but got -1");
   EXPECT_REFUSED(ValueError, loss({.denominator = kInf}),
                  "policy_loss: denominator must be finite and at least 0, but got inf");
+  EXPECT_REFUSED(ValueError, loss({.denominator = 1e-50}),
+                 "policy_loss: denominator must be 0 or a normal float32, but got 1e-50");
   EXPECT_REFUSED(ValueError, loss({.denominator = ones({2})}),
                  "policy_loss: denominator must have one element, but got shape [2]");
   EXPECT_REFUSED(ValueError, loss({.reduction = "sum", .denominator = 2.0}),
@@ -207,10 +209,11 @@ TEST_F(Errors, PolicyLoss) {
 }
 
 TEST_F(Errors, HealthAndMetrics) {
-  EXPECT_REFUSED(ValueError, Health{longs},
-                 "Health: record must be the health tensor of an rlguard operator");
+  EXPECT_REFUSED(
+      ValueError, Health{longs},
+      "Health: record must be the health tensor of an rlguard operator, but got CPULongType[2, 3]");
   EXPECT_REFUSED(ValueError, to_numbers({{"loss", x}}),
-                 "to_numbers: loss must have one element, but got shape [2, 3]");
+                 "to_numbers: loss must be a 0-dim tensor, but got shape [2, 3]");
 }
 
 }  // namespace

@@ -113,8 +113,9 @@ TEST_P(PolicyLoss, TheClampPassesTheGradientOnItsBound) {
 TEST_P(PolicyLoss, WithoutTheClampARatioMayPassThroughOverflow) {
   const auto out = ppo(vec({0, 0, 0, 0}), vec({-100, -100, -1e30, -1e30}), vec({-1e-30, -1, 0, 1}),
                        {}, {.reduction = "none", .clamp = std::nullopt});
-  EXPECT_TRUE(near(out.value, {1e-30 * std::exp(100), kFloatMax, 0, -1.2}));
-  EXPECT_TRUE(near(out.gradient, {1e-30 * std::exp(100), 0, 0, 0}));
+  const double bound = kFloatBound + 0x1p-18;  // With half an ulp of the log-ratio.
+  EXPECT_TRUE(near(out.value, {1e-30 * std::exp(100), kFloatMax, 0, -1.2}, bound));
+  EXPECT_TRUE(near(out.gradient, {1e-30 * std::exp(100), 0, 0, 0}, bound));
   EXPECT_EQ(counts_of(out.health), (Counts{.kept = 4, .used = 4, .saturated = 1}));
 }
 
@@ -160,6 +161,17 @@ TEST_P(Reduction, AnEmptyRowIsNoRow) {
   }
 }
 
+TEST_P(Reduction, SmallTermsAreNotLostBehindALargeOne) {
+  // Each small term is just under half an ulp of the first, so a running float32 sum drops it.
+  constexpr double kSmall = 0x1.fp-25;
+  Values terms(4096, kSmall);
+  terms[0] = 1;
+  const double mean = (1 + 4095 * kSmall) / 4096;
+  EXPECT_TRUE(near(reduce(vec(terms), {}, {}).value, {mean}));
+  const Loss out = policy_loss(vec(Values(4096)), vec(terms), scalar(1));
+  EXPECT_TRUE(near(out.metrics.at("ppo_kl"), {mean}));
+}
+
 TEST_P(Reduction, MicroBatchesAddUpToTheWholeBatch) {
   const at::Tensor losses = mat({{6, 0, 0, 0}, {1, 1, 1, 1}, {9, 9, 9, 9}});
   const at::Tensor mask = mat({{1, 0, 0, 0}, {1, 1, 1, 1}, {0, 0, 0, 0}});
@@ -198,10 +210,10 @@ TEST_P(Reduction, ADenominatorOfZeroGivesZero) {
 }
 
 TEST_P(Reduction, ATinyDenominatorSaturatesOnlyWhatDoesNotFit) {
-  const auto fits = reduce(vec({1e-30}), {}, {.denominator = 1e-50});
+  const auto fits = reduce(vec({1e-17}), {}, {.denominator = 1e-37});
   EXPECT_TRUE(near(fits.value, {1e20}));
   EXPECT_TRUE(near(fits.gradient, {1e20}));
-  const auto too_large = reduce(vec({1}), {}, {.denominator = 1e-50});
+  const auto too_large = reduce(vec({100}), {}, {.denominator = 1e-37});
   EXPECT_TRUE(equals(too_large.value, {kFloatMax}));
   EXPECT_TRUE(equals(too_large.gradient, {0}));
   EXPECT_EQ(counts_of(too_large.health).saturated, 1);
@@ -211,7 +223,8 @@ TEST_P(Reduction, ABadDenominatorInATensorIsOneBadValue) {
   const std::pair<double, int64_t Counts::*> faults[] = {{kNan, &Counts::nan},
                                                          {kInf, &Counts::pos_inf},
                                                          {-kInf, &Counts::neg_inf},
-                                                         {-1, &Counts::out_of_domain}};
+                                                         {-1, &Counts::out_of_domain},
+                                                         {1e-40, &Counts::out_of_domain}};
   const at::Tensor losses = vec({1, 3, 5});
   const at::Tensor mask = vec({1, 1, 0});
   for (const auto& [value, counter] : faults) {

@@ -72,6 +72,11 @@ TEST_P(Temperature, TheLowestFiniteValueIsABan) {
   }
 }
 
+TEST_P(Temperature, ARowDoesNotSinkToTheLevelOfItsBans) {
+  const Guarded out = apply_temperature(vec({-32'704, -kHalfMax}, at::kHalf), 0.5);
+  EXPECT_TRUE(equals(out.value, {0, -kHalfMax}));
+}
+
 TEST_P(Temperature, ANumberBeyondFloat32IsTakenAsItIs) {
   EXPECT_TRUE(equals(apply_temperature(vec({1, 2, 2}), 1e-60).value, {-kFloatMax, 0, 0}));
   EXPECT_TRUE(near(apply_temperature(vec({1e-30, 0}), 1e-60).value, {1e30, 0}));

@@ -197,11 +197,11 @@ class Oracle {
     int64_t last_counted = -1;
     out.elements.reserve(field.entries.size());
     for (int64_t i = 0; i < std::ssize(field.entries); ++i) {
-      const auto& [value, scale] = field.entries[i];
+      const auto& [value, scale, roundings] = field.entries[i];
       const int64_t unit = reduced ? i : i / width_;
       Bounded& element = out.elements.emplace_back(Bounded{value.value()});
       if (std::isfinite(element.value) && scale > 0) {
-        element.tolerance = relative * scale + limits.smallest;
+        element.tolerance = relative * scale + (1 + roundings) * limits.smallest;
       }
       const Wide excess = std::isinf(element.value) ? 0 : value.magnitude() - limits.largest;
       if (excess > element.tolerance) {

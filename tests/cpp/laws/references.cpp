@@ -22,11 +22,12 @@ Wide count(const auto& items) { return static_cast<Wide>(items.size()); }
 Entry relative_to_itself(const Real& value) { return {value, value.magnitude()}; }
 
 Entry& operator+=(Entry& sum, const Entry& term) {
-  return sum = {sum.value + term.value, sum.scale + term.scale};
+  return sum = {sum.value + term.value, sum.scale + term.scale, sum.roundings + term.roundings};
 }
 
 Entry divided(const Entry& sum, Wide divisor) {
-  return divisor == 0 ? Entry{} : Entry{sum.value / divisor, sum.scale / divisor};
+  return divisor == 0 ? Entry{}
+                      : Entry{sum.value / divisor, sum.scale / divisor, sum.roundings / divisor};
 }
 
 Entry total(const Series& x, const Positions& positions) {
@@ -91,7 +92,8 @@ Series tempered(Series row, Real temperature, const Problem& problem) {
     return row;
   }
   const Wide largest = problem.largest;
-  const bool overflows = std::ranges::any_of(row, [&](const Real& logit) {
+  const bool shifted = std::ranges::any_of(row, [&](const Real& logit) {
+    if (logit.value() == -largest) return max / temperature.value() < -0.99 * largest;
     return logit.value() > -largest && logit.magnitude() / temperature.value() > largest;
   });
   for (Real& logit : row) {
@@ -100,10 +102,10 @@ Series tempered(Series row, Real temperature, const Problem& problem) {
       continue;
     }
     const bool banned = logit.value() == -largest;
-    logit = (logit - (overflows ? max : 0)) / temperature;
-    const Wide margin = logit.value() + largest;
-    const bool rounds_to_a_ban = margin >= 0 && margin < largest * problem.epsilon / 4;
-    if (rounds_to_a_ban || (banned && margin < 0)) logit = -largest;
+    logit = (logit - (shifted ? max : 0)) / temperature;
+    if (banned && logit.value() < -largest) logit = -largest;
+    // Whatever rounds to the lowest value is a ban to backward.
+    if (logit.value() < -largest * (1 - problem.epsilon / 4)) logit = logit.value();
     if (logit.magnitude() < problem.least_normal) {
       // Backward reads the result, and a subnormal is rounded as coarsely as the least normal
       // number. Terms of that size, which cancel, allow for this in the temperature's gradient.
@@ -125,7 +127,7 @@ void reduce(const Problem& problem, std::vector<Entry> losses, const std::string
   Wide rows = 0;
   for (const Positions& row : problem.rows) {
     Entry row_sum;
-    for (const int64_t i : row) row_sum += losses[i];
+    for (const int64_t i : row) row_sum += {losses[i].value, losses[i].scale, 1};
     sum += reduction == "seq_mean_token_mean" ? divided(row_sum, count(row)) : row_sum;
     rows += row.empty() ? 0 : 1;
   }

@@ -34,7 +34,8 @@ struct Problem {
 
 struct Entry {
   Real value;
-  Wide scale = 0;  ///< The error may be the bound times this; 0 asks for the exact value.
+  Wide scale = 0;      ///< The error may be the bound times this; 0 asks for the exact value.
+  Wide roundings = 0;  ///< It may also be off by this many of the smallest subnormal.
 };
 
 /// One tensor of a result.
