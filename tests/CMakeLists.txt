@@ -52,3 +52,5 @@ rlguard_add_tests(cuda "*on_cuda")
 rlguard_add_tests(huge "Huge*on_cpu_*")
 set_tests_properties(cuda PROPERTIES SKIP_REGULAR_EXPRESSION "CUDA cannot run")
 set_tests_properties(huge PROPERTIES LABELS slow)
+
+add_subdirectory(kernels)

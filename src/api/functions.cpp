@@ -42,7 +42,8 @@ std::map<std::string, double> to_numbers(const Metrics& metrics) {
   if (metrics.empty()) return numbers;
   std::vector<at::Tensor> values;
   for (const auto& [name, value] : metrics) {
-    TORCH_CHECK_VALUE(value.dim() == 0, "to_numbers: ", name, " must be a 0-dim tensor, but got shape ", value.sizes());
+    TORCH_CHECK_VALUE(value.dim() == 0, "to_numbers: ", name,
+                      " must be a 0-dim tensor, but got shape ", value.sizes());
     values.push_back(value.detach());
   }
   const at::Tensor host = at::stack(values).cpu().to(at::kDouble);

@@ -39,7 +39,9 @@ Health::Health() = default;
 Health::Health(at::Tensor record) : record_(std::move(record)) {
   TORCH_CHECK_VALUE(record_.defined() && record_.scalar_type() == at::kLong && record_.dim() == 1 &&
                         record_.sym_size(0) == kHealthWords,
-                    "Health: record must be the health tensor of an rlguard operator, but got ", record_.toString(), record_.defined() ? record_.sym_sizes() : c10::SymIntArrayRef());
+                    "Health: record must be the health tensor of an rlguard operator, but got ",
+                    record_.toString(),
+                    record_.defined() ? record_.sym_sizes() : c10::SymIntArrayRef());
 }
 
 at::Tensor Health::kept() const { return word(record_, kKept); }

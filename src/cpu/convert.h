@@ -95,8 +95,28 @@ HWY_INLINE void write_half(const Line& line, int count, const T* values) {
   }
 }
 
+/// Repeats each of the first values of a buffer, up to `count`. It may write a vector past that.
+template <class T>
+HWY_INLINE void stretch(T* values, int count, int repeat) {
+  constexpr int kWidth = 32 / sizeof(T);
+  T firsts[kTileCapacity / 2];
+  const int distinct = (count + repeat - 1) / repeat;
+  std::memcpy(firsts, values, distinct * sizeof(T));
+  for (int row = 0; row < distinct; ++row) {
+    const T value = firsts[row];
+    for (int i = row * repeat; i < (row + 1) * repeat; i += kWidth) {
+      for (int j = 0; j < kWidth; ++j) values[i + j] = value;
+    }
+  }
+}
+
 template <class T>
 void read(const Line& line, int count, T* values) {
+  if (line.repeat > 1) {
+    read({line.data, line.dtype, line.step, nullptr}, (count + line.repeat - 1) / line.repeat,
+         values);
+    return stretch(values, count, line.repeat);
+  }
   kernels::visit_dtype(line.dtype, [&]<class Stored>(Stored) HWY_ATTR {
     if constexpr (std::is_same_v<Stored, kernels::Float16Bits>) {
       read_half<Float16>(line, count, values);
@@ -127,7 +147,16 @@ void write(const Line& line, int count, const T* values) {
   }
 }
 
+inline void write_mask(const Line& line, int count, const uint8_t* used) {
+  scatter<uint8_t>(line, 0, count, used, [](uint8_t x) HWY_ATTR { return x != 0; });
+}
+
 inline void read_mask(const Line& line, int count, uint8_t* keep) {
+  if (line.repeat > 1) {
+    read_mask({line.data, line.dtype, line.step, nullptr}, (count + line.repeat - 1) / line.repeat,
+              keep);
+    return stretch(keep, count, line.repeat);
+  }
   kernels::visit_dtype(line.dtype, [&]<class Stored>(Stored) HWY_ATTR {
     gather<Stored>(line, 0, count, keep, [](Stored x) HWY_ATTR { return kernels::is_nonzero(x); });
   });

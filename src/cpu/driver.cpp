@@ -74,15 +74,15 @@ class Worker {
     for (int field = 0; work_.passes.settles && field < math::kCountFields; ++field) {
       std::fill_n(panel_.records[field], rows.count * per_row, 0.0);
     }
-    sweeper_.sweep(Pass::kFirst, rows, chunk, panel_.columns(), panel_.orders);
-    if (work_.passes.settles) fold(formula_.halve_rows, panel_.columns(), rows.count, per_row);
+    sweeper_.sweep(Pass::kFirst, rows, chunk, panel_.records, panel_.orders);
+    if (work_.passes.settles) fold(formula_.halve_rows, panel_.records, rows.count, per_row);
   }
 
   /// Judges whole rows, and says whether any needs a remap. Pooled rows end up merged in slot 0.
   bool settle(const Rows& rows) {
     Settled settled = formula_.admit(launch_, panel_, rows.count);
     if (launch_.pooled) {
-      fold(formula_.halve_pool, panel_.columns(), 1, rows.count);
+      fold(formula_.halve_pool, panel_.records, 1, rows.count);
     } else {
       settled = finish(rows);
     }
@@ -91,7 +91,7 @@ class Worker {
     for (int slot = 0; launch_.geometry.offsets != nullptr && slot < rows.count; ++slot) {
       empty -= launch_.geometry.span(rows.first + slot).length == 0 ? 1 : 0;
     }
-    tally_.words[kernels::kEmptyRows] += empty;
+    if (work_.schedule.bundled_length() == 0) tally_.words[kernels::kEmptyRows] += empty;
     return settled.remaps;
   }
 
@@ -105,7 +105,7 @@ class Worker {
     for (int slot = 0; settled.faulty && slot < rows.count; ++slot) {
       kernels::RowIndex row = rows.index;
       row.at[0] += slot;
-      const auto& faults = panel_.faults;
+      const Columns faults = panel_.faults;
       kernels::report_finding(
           {faults[0][slot], faults[1][slot], {faults[2][slot], faults[3][slot]}}, launch_.geometry,
           row, tally_);
@@ -114,7 +114,7 @@ class Worker {
   }
 
   void map(Pass pass, const Rows& rows, int64_t chunk, const Orders<T>& orders) {
-    sweeper_.sweep(pass, rows, chunk, panel_.columns(), orders);
+    sweeper_.sweep(pass, rows, chunk, panel_.records, orders);
   }
 
   void read_row_inputs(const Rows& rows) {
@@ -152,12 +152,12 @@ class Driver {
          kernels::Services& services)
       : launch_(launch),
         formula_(toolkit.formulas[launch.formula]),
-        work_{launch,
+        work_{launch_,
               target,
               toolkit,
               formula_,
               formula_.passes(launch),
-              Schedule(launch, toolkit.lanes)},
+              Schedule(launch_, toolkit.lanes, Schedule::bundle(launch_))},
         schedule_(work_.schedule),
         services_(services),
         pool_(launch.pooled ? formula_.pool_fields : 0, schedule_.panels()) {
@@ -191,7 +191,7 @@ class Driver {
   bool settle(Worker<T>& worker, const Rows& rows, int64_t panel) {
     const bool remaps = worker.settle(rows) && work_.passes.remaps;
     if (!launch_.pooled) return remaps || work_.passes.maps_late;
-    copy_record(formula_.pool_fields, worker.panel().columns(), 0, pool_.columns(), panel);
+    copy_record(formula_.pool_fields, worker.panel().records, 0, pool_.columns(), panel);
     if (!dropped_.empty()) {
       std::copy_n(worker.panel().orders.dropped, rows.count, dropped_.begin() + rows.first);
     }
@@ -219,7 +219,7 @@ class Driver {
       const Rows rows = schedule_.panel(task / chunks);
       worker.scan(rows, task % chunks);
       for (int slot = 0; slot < rows.count; ++slot) {
-        copy_record(fields, worker.panel().columns(), slot, parts.columns(),
+        copy_record(fields, worker.panel().records, slot, parts.columns(),
                     (rows.first + slot) * per_row + task % chunks);
       }
     });
@@ -233,7 +233,7 @@ class Driver {
       settler.read_row_inputs(rows);
       formula_.prepare(launch_, settler.panel(), rows.count);
       for (int slot = 0; slot < rows.count; ++slot) {
-        copy_record(fields, parts.columns(), rows.first + slot, settler.panel().columns(), slot);
+        copy_record(fields, parts.columns(), rows.first + slot, settler.panel().records, slot);
       }
       if (settle(settler, rows, panel)) to_map.emplace_back(rows, settler.panel().orders);
     }
@@ -248,7 +248,7 @@ class Driver {
     Worker<T> finisher(work_, tally_);
     Panel<T>& panel = finisher.panel();
     const Rows whole{0, 1, {}};
-    copy_record(formula_.pool_fields, pool_.columns(), 0, panel.columns(), 0);
+    copy_record(formula_.pool_fields, pool_.columns(), 0, panel.records, 0);
     finisher.read_row_inputs(whole);
     finisher.finish(whole);
     finisher.write_row(launch_.pool_used, whole, panel.used);
@@ -269,7 +269,7 @@ class Driver {
     });
   }
 
-  const Launch& launch_;
+  Launch launch_;
   const Routines<T>& formula_;
   const Work<T> work_;
   const Schedule& schedule_;

@@ -14,14 +14,15 @@ using Tag = hn::ScalableTag<T>;
 template <class T>
 inline constexpr int kLanes = static_cast<int>(hn::MaxLanes(Tag<T>()));
 
+// The members are mutable because GCC 12 will not keep a const struct in registers otherwise.
 template <class T>
 struct LaneMask {
-  hn::Mask<Tag<T>> raw;
+  mutable hn::Mask<Tag<T>> raw;
 };
 
 template <class T>
 struct Lanes {
-  hn::Vec<Tag<T>> raw;
+  mutable hn::Vec<Tag<T>> raw;
 
   Lanes() = default;
   HWY_INLINE Lanes(hn::Vec<Tag<T>> vector) : raw(vector) {}

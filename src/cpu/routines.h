@@ -42,6 +42,16 @@ HWY_NOINLINE HWY_FLATTEN void absorb(const T (*fields)[kLanes<T>], bool fresh, C
   }
 }
 
+template <class T>
+HWY_INLINE bool all_kept(const Tile<T>& tile, int origin, int first_step, int steps) {
+  const uint8_t* keep = tile.keep + origin + first_step * tile.pitch;
+  if (tile.pitch == kLanes<T>) return std::memchr(keep, 0, steps * kLanes<T>) == nullptr;
+  for (int step = 0; step < steps; ++step) {
+    if (any(!load_keep<T>(keep + step * tile.pitch))) return false;
+  }
+  return true;
+}
+
 /// Adds up what settled rows report.
 class Totals {
  public:
@@ -75,7 +85,7 @@ class Totals {
 
 template <class F, class T>
 struct Steps {
-  using V = Lanes<T>;
+  using V = Twin<T>;
   using RowRecord = math::RowRecord<F, Wide>;
   using PoolRecord = math::PoolRecord<F, Wide>;
   using RowInputs = math::Array<Wide, F::kRowInputs>;
@@ -85,7 +95,7 @@ struct Steps {
   }
 
   HWY_INLINE static RowInputs row_inputs(Panel<T>& panel, int slot) {
-    return load_record<RowInputs>({&panel.inputs[0][0], kSlotStride}, slot);
+    return load_record<RowInputs>(panel.inputs, slot);
   }
 
   HWY_INLINE static void store_plan(const math::PlanOf<F, Wide>& plan, Wide poison,
@@ -105,47 +115,68 @@ struct Steps {
     }
   }
 
-  HWY_FLATTEN static void visit(const Launch& launch, Tile<T>& tile, Columns records,
-                                const Orders<T>& orders) {
+  /// False if a hopeful run was wrong.
+  template <bool kHopeful>
+  HWY_NOINLINE HWY_FLATTEN static bool attempt(const Launch& launch, Tile<T>& tile,
+                                               const Orders<T>& orders, int origin, int first_step,
+                                               int steps, T (*fields)[kLanes<T>]) {
+    const auto order = [&](const T* column) HWY_ATTR {
+      return V(tile.across ? Lanes<T>::load(column + origin)
+                           : Lanes<T>::broadcast(column[tile.slot]));
+    };
+    const V poison = order(orders.poison);
+    if (kHopeful && any(math::is_nan(poison))) return false;
+    const auto plan = math::from_fields<math::PlanOf<F, V>>(
+        [&](int i) HWY_ATTR { return order(orders.plan[i]); });
     const typename F::Params params = params_of(launch);
-    const V bad_fill(launch.policy == math::Policy::kPropagate ? math::kNan : 0);
-    V flaws(0), saturated(0);
-    for (int strip = 0; strip < tile.strips; ++strip) {
-      const int origin = strip * kLanes<T>;
-      const auto order = [&](const T* column) HWY_ATTR {
-        return tile.across ? V::load(column + origin) : V::broadcast(column[tile.slot]);
-      };
-      const auto plan = math::from_fields<math::PlanOf<F, V>>(
-          [&](int i) HWY_ATTR { return order(orders.plan[i]); });
 
-      for (int step = 0; step < tile.steps; step += kRunSteps) {
-        Run<F, T> run(tile, origin, step, order(orders.poison));
-        run.screen(bad_fill);
-        auto record = math::zeroed<V, math::RowRecord<F, V>>();
-        if constexpr (math::kScans<F>) {
-          if (tile.records && any(run.used() > V(0))) record.state = F::scan(params, plan, run);
-        }
-        if constexpr (F::kOutputs > 0) {
-          if (tile.maps) F::map(params, plan, run);
-        }
-        record.counts = run.counts();
-        flaws = flaws + (record.counts.kept - record.counts.used);
-        saturated = saturated + record.counts.saturated;
-        if (!tile.records) continue;
+    Run<F, T, kHopeful> run(tile, origin, first_step, steps, poison);
+    auto record = math::zeroed<V, math::RowRecord<F, V>>();
+    if constexpr (math::kScans<F>) {
+      if (tile.records && any(run.used() > V(0))) record.state = F::scan(params, plan, run);
+    }
+    if constexpr (F::kOutputs > 0) {
+      if (tile.maps) F::map(params, plan, run);
+    }
+    if constexpr (kHopeful) {
+      if (!run.was_clean()) return false;
+    }
+    record.counts = run.counts();
+    tile.flawed = tile.flawed || any(record.counts.used < record.counts.kept);
+    if (!tile.records && any(record.counts.saturated > V(0)))
+      tile.saturated += record.counts.saturated.first.sum();
+    math::for_fields(record, [&](int i, V x) HWY_ATTR { x.first.store(fields[i]); });
+    return true;
+  }
+
+  static void visit(const Launch& launch, Tile<T>& tile, Columns records, const Orders<T>& orders) {
+    const int run_steps = F::kAdds ? kRunSteps : kTileCapacity;
+    tile.flawed = false;
+    tile.saturated = 0;
+    for (int origin = 0; origin < tile.strips * kLanes<T>; origin += kLanes<T>) {
+      for (int step = 0; step < tile.steps; step += run_steps) {
+        const int steps = std::min(run_steps, tile.steps - step);
         T fields[kMaxRecordFields][kLanes<T>];
-        math::for_fields(record, [&](int i, V x) HWY_ATTR { x.store(fields[i]); });
+        bool done = false;
+        // Only float32 is worth a second copy of the formula. A trimmed run is never hopeful, so
+        // that skipping a value and masking it out round alike.
+        if constexpr (std::is_same_v<T, float>) {
+          done = steps == std::min(run_steps, tile.untrimmed_steps - step) &&
+                 all_kept(tile, origin, step, steps) &&
+                 attempt<true>(launch, tile, orders, origin, step, steps, fields);
+        }
+        if (!done) attempt<false>(launch, tile, orders, origin, step, steps, fields);
+        if (!tile.records) continue;
         absorb<RowRecord, T>(fields, tile.fresh && step == 0, records,
                              tile.across ? origin : tile.slot * kLanes<T>);
       }
     }
-    tile.flawed = any(flaws > V(0));
-    tile.saturated = saturated.sum();
   }
 
   HWY_FLATTEN static Settled admit(const Launch& launch, Panel<T>& panel, int rows) {
     Totals totals;
     for (int slot = 0; slot < rows; slot += kWide) {
-      auto record = load_record<RowRecord>(panel.columns(), slot);
+      auto record = load_record<RowRecord>(panel.records, slot);
       const Wide used = record.counts.used;
       record.counts = math::admit(launch.policy, record.counts, used < record.counts.kept);
       const Wide dropped = math::one_if<Wide>(record.counts.used < used);
@@ -154,9 +185,9 @@ struct Steps {
       record.counts.used.store(panel.used + slot);
       totals.add(Wide::iota() < Wide(rows - slot), record.counts, Wide(0), dropped);
       if constexpr (math::kHasTotal<F>) {
-        store_record(math::pool_row<F, T>(params_of(launch), record), panel.columns(), slot);
+        store_record(math::pool_row<F, T>(params_of(launch), record), panel.records, slot);
       } else {
-        store_record(record.counts, panel.columns(), slot);
+        store_record(record.counts, panel.records, slot);
       }
     }
     return totals.sums();
@@ -165,7 +196,7 @@ struct Steps {
   HWY_FLATTEN static Settled finish(const Launch& launch, Panel<T>& panel, int rows) {
     Totals totals;
     for (int slot = 0; slot < rows; slot += kWide) {
-      const auto record = load_record<PoolRecord>(panel.columns(), slot);
+      const auto record = load_record<PoolRecord>(panel.records, slot);
       const auto verdict =
           math::conclude<F, T>(params_of(launch), launch.policy, record,
                                record.counts.used < record.counts.kept, row_inputs(panel, slot));
@@ -173,8 +204,8 @@ struct Steps {
       const Wide remap = load_wide(panel.orders.dropped + slot) + verdict.row.remap;
       store_plan(verdict.plan, verdict.poison, panel.orders, slot);
       store_wide(remap, panel.orders.remap + slot);
-      store_record(verdict.row.out, {&panel.outputs[0][0], kSlotStride}, slot);
-      store_record(verdict.row.fault, {&panel.faults[0][0], kSlotStride}, slot);
+      store_record(verdict.row.out, panel.outputs, slot);
+      store_record(verdict.row.fault, panel.faults, slot);
       counts.used.store(panel.used + slot);
       totals.add(Wide::iota() < Wide(rows - slot), counts, verdict.row.fault.kind, remap);
     }
@@ -183,13 +214,18 @@ struct Steps {
 };
 
 template <class T>
-void diagnose(const Tile<T>& tile, const Routines<T>& formula, int64_t* faults) {
+void diagnose(const Tile<T>& tile, const Routines<T>& formula, uint8_t* HWY_RESTRICT used,
+              int64_t* faults) {
   using V = Lanes<T>;
   math::Array<V, math::kFaultKinds> counts{V(0), V(0), V(0), V(0)};
   for (int step = 0; step < tile.steps; ++step) {
     for (int strip = 0; strip < tile.strips; ++strip) {
       const int i = step * tile.pitch + strip * kLanes<T>;
-      const LaneMask<T> bad = load_keep<T>(tile.keep + i) && !(V::load(tile.status + i) > V(0));
+      LaneMask<T> all_good = V(0) == V(0);
+      for (int k = 0; k < formula.inputs; ++k) {
+        all_good = all_good && math::in_domain(formula.domains[k], V::load(tile.inputs[k] + i));
+      }
+      const LaneMask<T> bad = load_keep<T>(tile.keep + i) && !all_good;
       V value(0), argument(0), fault(0);
       if (any(bad)) {
         for (int k = formula.inputs - 1; k >= 0; --k) {
@@ -205,6 +241,10 @@ void diagnose(const Tile<T>& tile, const Routines<T>& formula, int64_t* faults) 
       only(bad, argument * V(kernels::Culprit::kPerArgument) + fault).store(tile.status + i);
     }
   }
+  const T* HWY_RESTRICT codes = tile.status;
+  const uint8_t* HWY_RESTRICT keep = tile.keep;
+  for (int i = 0, count = tile.steps * tile.pitch; i < count; ++i)
+    used[i] = (keep[i] != 0) & (codes[i] == 0);
   for (int k = 0; k < math::kFaultKinds; ++k) faults[k] += static_cast<int64_t>(counts[k].sum());
 }
 

@@ -1,111 +1,169 @@
-// A run: up to kRunSteps vectors of a tile, as a formula sees them.
+// A run: a few dozen vectors of a tile, as a formula sees them.
 #pragma once
 
-#include "cpu/lanes.h"
 #include "cpu/target.h"
+#include "cpu/twin.h"
 
 namespace rlguard::cpu::RLGUARD_TARGET {
 
-template <class F, class T>
+/// A hopeful run takes every position as used, and so needs no screening pass and no masks. It
+/// checks the inputs as it first reads them; if one was bad, all that it did must be done again.
+template <class F, class T, bool kHopeful>
 class Run {
  public:
   using Real = T;
-  using Lanes = RLGUARD_TARGET::Lanes<T>;
-  using V = Lanes;
-  using Mask = LaneMask<T>;
+  using Lanes = Twin<T>;
+  using V = Twin<T>;
+  using Half = RLGUARD_TARGET::Lanes<T>;
+  using Mask = TwinMask<T>;
 
   class Position {
    public:
-    HWY_INLINE Position(Run& run, int index, V offset)
+    HWY_INLINE Position(Run& run, int64_t index, V offset)
         : run_(run), index_(index), offset_(offset) {}
 
-    HWY_INLINE V operator[](int k) const { return V::load(run_.inputs_[k] + index_); }
-    HWY_INLINE Mask used() const { return status() > V(0); }
+    HWY_INLINE V operator[](int k) const { return run_.load(run_.inputs_[k] + index_); }
     HWY_INLINE math::Place<V> place() const { return {run_.first_.block, offset_}; }
 
-    HWY_INLINE V if_used(V x) const { return only(used(), x); }
-    HWY_INLINE void add_unmasked(V& sum, V x) const { sum = sum + x; }
-    HWY_INLINE void add(V& sum, V x) const { sum = sum + if_used(x); }
+    HWY_INLINE V if_used(V x) const { return kHopeful ? x : only(used(), x); }
+    HWY_INLINE void add_unmasked(V& sum, V x) const { sum = sum.first + (x.first + x.second); }
+    HWY_INLINE void add(V& sum, V x) const { add_unmasked(sum, if_used(x)); }
     HWY_INLINE void lower(V& low, V x) const {
-      low = min(low, select(used(), x, V(math::kInfinity)));
+      x = used_or(x, V(math::kInfinity));
+      low = min(low.first, min(x.first, x.second));
     }
     HWY_INLINE void raise(V& high, V x) const {
-      high = max(high, select(used(), x, V(-math::kInfinity)));
+      x = used_or(x, V(-math::kInfinity));
+      high = max(high.first, max(x.first, x.second));
     }
-    HWY_INLINE void clamped(Mask mask) const { count(run_.counts_.clamped, mask); }
-    HWY_INLINE void saturated(Mask mask) const { count(run_.counts_.saturated, mask); }
+    HWY_INLINE void clamped(Mask mask) const { add(run_.counts_.clamped, math::one_if<V>(mask)); }
+    HWY_INLINE void saturated(Mask mask) const {
+      add(run_.counts_.saturated, math::one_if<V>(mask));
+    }
 
     HWY_INLINE void put(int k, V x) const {
-      select(used(), x + run_.poison_, status()).store(run_.outputs_[k] + index_);
+      const V value = kHopeful ? x : select(used(), x + run_.poison_, status());
+      run_.store(value, run_.outputs_[k] + index_);
     }
 
    private:
-    HWY_INLINE V status() const { return V::load(run_.status_ + index_); }
-    HWY_INLINE void count(V& sum, Mask mask) const { add(sum, math::one_if<V>(mask)); }
+    HWY_INLINE V status() const { return run_.load(run_.status_ + index_); }
+    HWY_INLINE Mask used() const { return status() > V(0); }
+    HWY_INLINE V used_or(V x, V otherwise) const {
+      return kHopeful ? x : select(used(), x, otherwise);
+    }
 
     Run& run_;
-    int index_;
+    int64_t index_;
     V offset_;
   };
 
-  /// Steps `first_step` onwards of the strip that starts at element `origin` of the tile.
-  HWY_INLINE Run(const Tile<T>& tile, int origin, int first_step, V poison)
+  /// An even number of steps from `first_step` on, of the strip that starts at element `origin` of
+  /// the tile.
+  HWY_INLINE Run(const Tile<T>& tile, int origin, int first_step, int steps, V poison)
       : status_(tile.status),
         keep_(tile.keep),
         pitch_(tile.pitch),
         begin_(origin + first_step * pitch_),
-        end_(origin + std::min(tile.steps, first_step + kRunSteps) * pitch_),
-        advance_(tile.across ? 1 : kLanes<T>),
+        end_(begin_ + steps * pitch_),
+        advance_(tile.across ? 2 : 2 * kLanes<T>),
         poison_(poison),
-        counts_{V(0), V(0), V(0), V(0)} {
+        counts_{V(kHopeful ? steps : 0), V(kHopeful ? steps : 0), V(0), V(0)} {
     math::repeat<F::kInputs>([&](int k) HWY_ATTR { inputs_[k] = tile.inputs[k]; });
     math::repeat<F::kOutputs>([&](int k) HWY_ATTR { outputs_[k] = tile.outputs[k]; });
     // Tiles are aligned, so none straddles two blocks.
     constexpr int64_t kBlock = math::Place<V>::kBlock;
     const int64_t block = tile.first_position / kBlock;
-    const V offset(static_cast<double>(tile.first_position % kBlock));
-    first_ = {V(static_cast<double>(block)),
-              offset + (tile.across ? V(0) : V::iota() + V(first_step * kLanes<T>))};
-  }
-
-  /// Finds and counts the used positions; the others' status is 0, or `bad_fill` if they are bad.
-  HWY_INLINE void screen(V bad_fill) {
-    for (int i = begin_; i < end_; i += pitch_) {
-      const V kept = math::one_if<V>(load_keep<T>(keep_ + i));
-      const Mask good = math::all_good<F, V>(Position(*this, i, V(0)));
-      counts_.kept = counts_.kept + kept;
-      counts_.used = counts_.used + only(good, kept);
-      select(good, kept, only(kept > V(0), bad_fill)).store(status_ + i);
-    }
+    const Half start(static_cast<double>(tile.first_position % kBlock));
+    const Half offset =
+        start + (tile.across ? Half(0) : Half::iota() + Half(first_step * kLanes<T>));
+    first_ = {V(static_cast<double>(block)), {offset, offset + advance_.first * Half(0.5)}};
+    if constexpr (!kHopeful) screen(V(tile.bad_fill));
   }
 
   template <class Body>
   HWY_INLINE void each(Body body) {
-    V offset = first_.offset;
-    for (int i = begin_; i < end_; i += pitch_) {
-      const Position at(*this, i, offset);
+    if (!kHopeful || checked_) return each_rarely(body);
+    checked_ = true;
+    V probe(0);
+    each_rarely([&](const Position& at) HWY_ATTR {
+      at.add_unmasked(probe, math::fault_probe<F, V>(at));
       body(at);
-      offset = offset + advance_;
-    }
+    });
+    clean_ = !any(math::is_nan(probe));
   }
 
   template <class Body>
   HWY_INLINE void each_rarely(Body body) {
-    each(body);
+    V offset = first_.offset;
+    for (int64_t i = begin_; i < end_; i += 2 * pitch_) {
+      const Position at(*this, i, offset);
+      prefetch(i);
+      body(at);
+      offset = offset + advance_;
+    }
+    ++passes_;
+  }
+
+  /// Whether what a hopeful run did can stand.
+  HWY_INLINE bool was_clean() {
+    if (!checked_) each([](const Position& /*at*/) HWY_ATTR {});
+    return clean_;
   }
 
   HWY_INLINE V used() const { return counts_.used; }
   HWY_INLINE const math::Counts<V>& counts() const { return counts_; }
 
  private:
+  HWY_INLINE V load(const T* from) const { return {Half::load(from), Half::load(from + pitch_)}; }
+
+  HWY_INLINE void store(V x, T* to) const {
+    x.first.store(to);
+    x.second.store(to + pitch_);
+  }
+
+  /// Finds and counts the used positions; the others' status is 0, or `bad_fill` if they are bad.
+  HWY_INLINE void screen(V bad_fill) {
+    for (int64_t i = begin_; i < end_; i += 2 * pitch_) {
+      const Position at(*this, i, V(0));
+      const Mask keep{load_keep<T>(keep_ + i), load_keep<T>(keep_ + i + pitch_)};
+      const Mask good = math::fault_probe<F, V>(at) == V(0);
+      const V kept = math::one_if<V>(keep);
+      at.add_unmasked(counts_.kept, kept);
+      at.add_unmasked(counts_.used, only(good, kept));
+      store(select(good, kept, only(keep, bad_fill)), status_ + i);
+    }
+  }
+
+  /// The hardware stops fetching while a later pass works in the cache, so the next run is fetched
+  /// here. Where every run has two passes, they share that work.
+  HWY_INLINE void prefetch(int64_t i) const {
+    constexpr int kInputPass = F::kAdds ? 0 : 1;
+    const auto ahead = [&](const auto* values) {
+      // As an integer, since pointer arithmetic may not leave the tensor.
+      const uintptr_t address = reinterpret_cast<uintptr_t>(values + i) + kAhead * sizeof *values;
+      __builtin_prefetch(
+          reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+    };
+    if (passes_ == kInputPass) math::repeat<F::kInputs>([&](int k) { ahead(inputs_[k]); });
+    if (passes_ != 0) return;
+    math::repeat<F::kOutputs>([&](int k) { ahead(outputs_[k]); });
+    ahead(keep_);
+  }
+
+  static constexpr uintptr_t kAhead = F::kAdds ? 1024 : 2048;
+
   const T* inputs_[F::kInputs];
   T* outputs_[F::kOutputs + 1];
   T* status_;
   const uint8_t* keep_;
-  int pitch_, begin_, end_;
+  int64_t pitch_, begin_, end_;
   V advance_, poison_;
   math::Place<V> first_;
   math::Counts<V> counts_;
+  int passes_ = 0;
+  bool checked_ = false;
+  bool clean_ = true;
 };
 
 }  // namespace rlguard::cpu::RLGUARD_TARGET

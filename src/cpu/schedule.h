@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
+#include <numeric>
 
 #include "cpu/target.h"
 
@@ -23,9 +23,36 @@ struct Rows {
 /// Rows are taken in panels. If there are too few panels to share out, each is split in chunks.
 class Schedule {
  public:
-  static constexpr int kTileLength = 2048;
+  /// Short rows cost more to merge than to scan. Where only `empty_rows` tells them apart, and
+  /// every operand runs on from one to the next or holds one value for each, they are bundled into
+  /// one. Gives their length if so, and otherwise 0.
+  static int bundle(Launch& launch) {
+    kernels::Geometry& geometry = launch.geometry;
+    const int64_t length = geometry.length;
+    if (!launch.by_position || geometry.offsets != nullptr || geometry.rows < 2 ||
+        geometry.rows != geometry.row_sizes[0] || length == 0 || length > kLongRow ||
+        std::lcm(length, kGrain) > kTileLength) {
+      return 0;
+    }
+    const auto runs_on = [&](const kernels::Operand& x) {
+      return x.strides.rows[0] == x.strides.step * length;
+    };
+    const auto is_readable = [&](const kernels::Operand& x) {
+      return runs_on(x) || (x.strides.step == 0 && length > 1);
+    };
+    if (!std::ranges::all_of(launch.inputs, is_readable) || !is_readable(launch.mask) ||
+        !std::ranges::all_of(launch.outputs, runs_on) || !runs_on(launch.valid) ||
+        geometry.index.step != 1) {
+      return 0;
+    }
+    geometry.length *= geometry.rows;
+    geometry.rows = geometry.row_sizes[0] = 1;
+    return static_cast<int>(length);
+  }
 
-  Schedule(const Launch& launch, int lanes) : geometry_(launch.geometry) {
+  Schedule(const Launch& launch, int lanes, int bundled_length)
+      : geometry_(launch.geometry), bundled_length_(bundled_length) {
+    if (bundled_length > 0) tile_length_ -= kTileLength % std::lcm(bundled_length, kGrain);
     if (geometry_.rows == 0) return;
     const kernels::Strides& strides = launch.inputs[0].strides;
     const bool ragged = geometry_.offsets != nullptr;
@@ -36,21 +63,25 @@ class Schedule {
     across_ = !ragged &&
               (length <= kShortRow ? neighbours > 1 : rows_are_adjacent && neighbours >= lanes);
 
-    const int64_t width =
-        across_ ? kTileCapacity / std::min<int64_t>(length, kRunSteps) / kMaxLanes * kMaxLanes
-                : std::clamp<int64_t>(kPanelSize / length, 1, kSlots / lanes);
+    const int64_t width = across_
+                              ? kTileCapacity / std::min<int64_t>(round_up(length, 2), kRunSteps) /
+                                    kMaxLanes * kMaxLanes
+                              : std::clamp<int64_t>(kPanelSize / length, 1, kSlots / lanes);
     width_ = std::min({width, int64_t{kSlots}, neighbours});
     panels_per_line_ = divide_up(neighbours, width_);
     panels_ = panels_per_line_ * (geometry_.rows / neighbours);
 
     const int64_t wanted = std::min(kEnoughTasks / panels_, length * width_ / kTaskSize);
     if (!ragged && wanted > 1) {
-      chunk_length_ = round_up(divide_up(length, wanted), across_ ? kRunSteps : kTileLength);
+      chunk_length_ = round_up(divide_up(length, wanted), across_ ? kRunSteps : tile_length_);
       chunks_ = divide_up(length, chunk_length_);
     }
     parallel_ = length * geometry_.rows >= 2 * kTaskSize;
   }
 
+  int bundled_length() const { return bundled_length_; }
+  /// Along a row; it holds whole bundled rows.
+  int tile_length() const { return tile_length_; }
   bool across() const { return across_; }
   bool parallel() const { return parallel_; }
   int64_t panels() const { return panels_; }
@@ -71,6 +102,10 @@ class Schedule {
   }
 
  private:
+  static constexpr int kTileLength = 2048;
+  static constexpr int kGrain = 2 * kMaxLanes;
+  /// Beyond this length, merging costs little beside scanning.
+  static constexpr int64_t kLongRow = 1024;
   /// Up to this length, merging a row's lanes would cost more than transposing it.
   static constexpr int64_t kShortRow = 48;
   /// Small enough that a second pass finds a panel in the cache.
@@ -79,6 +114,8 @@ class Schedule {
   static constexpr int64_t kEnoughTasks = 64;
 
   const kernels::Geometry& geometry_;
+  int bundled_length_;
+  int tile_length_ = kTileLength;
   bool across_ = false;
   bool parallel_ = false;
   int64_t width_ = 1;

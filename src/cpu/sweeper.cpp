@@ -1,11 +1,20 @@
 #include "cpu/sweeper.h"
 
+#include <array>
 #include <cstring>
 
 namespace rlguard::cpu {
 namespace {
 
 using kernels::Operand;
+
+constexpr auto kAllKept = [] {
+  std::array<uint8_t, kTileCapacity> ones{};
+  ones.fill(1);
+  return ones;
+}();
+
+int even(int count) { return count + count % 2; }
 
 /// The number of bytes up to the last nonzero one, give or take a few.
 int kept_extent(const uint8_t* keep, int count) {
@@ -18,6 +27,14 @@ int kept_extent(const uint8_t* keep, int count) {
   return count;
 }
 
+int count_empty_rows(const uint8_t* used, int count, int length) {
+  int empty = 0;
+  for (const uint8_t* row = used; row < used + count; row += length) {
+    if (row[0] == 0) empty += kept_extent(row, length) == 0 ? 1 : 0;
+  }
+  return empty;
+}
+
 }  // namespace
 
 Line line_at(const Operand& operand, int64_t offset, int64_t step) {
@@ -28,14 +45,15 @@ Line line_at(const Operand& operand, int64_t offset, int64_t step) {
 template <class T>
 void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns records,
                        const Orders<T>& orders) {
-  const int lanes = work_.toolkit.lanes;
+  const int grain = work_.toolkit.lanes * (work_.schedule.across() ? 1 : 2);
   Tile<T> tile{};
   tile.across = work_.schedule.across();
   tile.records = pass == Pass::kFirst && work_.passes.settles;
   tile.maps = pass != Pass::kFirst || work_.passes.maps_early;
   tile.status = buffers_.status;
+  tile.bad_fill = launch_.policy == math::Policy::kPropagate ? T(math::kNan) : T(0);
 
-  const int stride = tile.across ? kRunSteps : Schedule::kTileLength;
+  const int stride = tile.across ? kRunSteps : work_.schedule.tile_length();
   for (int slot = 0; slot < (tile.across ? 1 : rows.count); ++slot) {
     if (pass == Pass::kRemap && !tile.across && orders.remap[slot] == 0) continue;
     const kernels::Span row = launch_.geometry.span(rows.first + slot);
@@ -50,7 +68,7 @@ void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns recor
       window.position = row.begin + tile.first_position;
       window.lines = tile.across ? positions : 1;
       window.count = tile.across ? rows.count : positions;
-      window.padded = (window.count + lanes - 1) & -lanes;
+      window.padded = (window.count + grain - 1) & -grain;
       visit(pass, window, tile, records, orders);
     }
   }
@@ -65,11 +83,12 @@ void Sweeper<T>::visit(Pass pass, Window window, Tile<T>& tile, Columns records,
   // Padding at the end of a row is not even read.
   Window kept = window;
   if (!tile.across) {
-    kept.padded = (kept_extent(tile.keep, window.padded) + lanes - 1) & -lanes;
+    kept.padded = (kept_extent(tile.keep, window.padded) + 2 * lanes - 1) & (-2 * lanes);
     kept.count = std::min(window.count, kept.padded);
   }
   tile.strips = tile.across ? window.padded / lanes : 1;
-  tile.steps = tile.across ? window.lines : kept.padded / lanes;
+  tile.steps = tile.across ? even(window.lines) : kept.padded / lanes;
+  tile.untrimmed_steps = tile.across ? tile.steps : window.padded / lanes;
   tile.pitch = tile.across ? window.padded : lanes;
   for (int k = 0; k < work_.formula.inputs; ++k) tile.inputs[k] = read_input(k, kept);
   for (int k = 0; tile.maps && k < work_.formula.outputs; ++k) {
@@ -81,26 +100,48 @@ void Sweeper<T>::visit(Pass pass, Window window, Tile<T>& tile, Columns records,
 
   work_.formula.visit(launch_, tile, records, orders);
 
-  if (tile.maps) {
-    const auto finish = [&](const Operand& output, T* values, bool direct) {
-      if (!output.present()) return;
-      std::fill(values + kept.count, values + window.count, T(0));
-      if (!direct) write(output, window, values);
-    };
-    for (int k = 0; k < work_.formula.outputs; ++k) {
-      finish(launch_.outputs[k], tile.outputs[k], tile.outputs[k] != buffers_.outputs[k]);
-    }
-    finish(launch_.valid, tile.status, false);
+  const uint8_t* used = tile.keep;
+  if (tile.flawed && (launch_.health != nullptr || launch_.valid.present())) {
+    int64_t faults[math::kFaultKinds] = {};
+    work_.toolkit.diagnose(tile, work_.formula, buffers_.used, faults);
+    std::fill(buffers_.used + kept.count, buffers_.used + window.count, 0);
+    used = buffers_.used;
+    if (pass == Pass::kFirst) report_faults(kept, tile, faults);
   }
   if (pass == Pass::kLate)
     tally_.words[kernels::kSaturated] += static_cast<int64_t>(tile.saturated);
-  if (pass == Pass::kFirst && tile.flawed && launch_.health != nullptr) locate_faults(kept, tile);
+  if (pass == Pass::kFirst && work_.schedule.bundled_length() > 0 && launch_.health != nullptr) {
+    tally_.words[kernels::kEmptyRows] +=
+        count_empty_rows(used, window.count, work_.schedule.bundled_length());
+  }
+  if (!tile.maps) return;
+  for (int k = 0; k < work_.formula.outputs; ++k) {
+    if (!launch_.outputs[k].present()) continue;
+    std::fill(tile.outputs[k] + kept.count, tile.outputs[k] + window.count, T(0));
+    if (tile.outputs[k] != buffers_.outputs[k]) continue;
+    for (int number = 0; number < window.lines; ++number) {
+      work_.toolkit.write(line(launch_.outputs[k], window, number), window.count,
+                          tile.outputs[k] + int64_t{number} * window.padded);
+    }
+  }
+  if (!launch_.valid.present()) return;
+
+  for (int number = 0; number < window.lines; ++number) {
+    work_.target.write_mask(line(launch_.valid, window, number), window.count,
+                            used + int64_t{number} * window.padded);
+  }
 }
 
 template <class T>
 Line Sweeper<T>::line(const Operand& operand, const Window& window, int number) const {
   const kernels::Strides& strides = operand.strides;
   const int64_t origin = window.row.offset(strides);
+  if (repeats(operand)) {
+    const int length = work_.schedule.bundled_length();
+    Line rows = line_at(operand, window.position / length * strides.rows[0], strides.rows[0]);
+    rows.repeat = length;
+    return rows;
+  }
   if (launch_.geometry.order != nullptr) {
     Line picked = line_at(operand, origin, strides.step);
     picked.order = launch_.geometry.order + window.position;
@@ -127,6 +168,7 @@ const uint8_t* Sweeper<T>::read_keep(const Window& window, Pass pass, int slot,
     std::memset(buffers_.keep, 0, window.padded);
     return buffers_.keep;
   }
+  if (!mask.present() && !drops && !across && window.count == window.padded) return kAllKept.data();
   if (is_direct(mask, window, DType::kBool)) {
     return static_cast<const uint8_t*>(line(mask, window, 0).data);
   }
@@ -142,6 +184,8 @@ const uint8_t* Sweeper<T>::read_keep(const Window& window, Pass pass, int slot,
       keep[row] = orders.dropped[row] == 0 ? keep[row] : 0;
     }
   }
+  if (across && window.lines % 2 == 1)
+    std::memset(buffers_.keep + int64_t{window.lines} * window.padded, 0, window.padded);
   return buffers_.keep;
 }
 
@@ -153,8 +197,8 @@ const T* Sweeper<T>::read_input(int k, const Window& window) {
   if (is_direct(input, window, kernels::kDTypeOf<T>)) {
     return static_cast<const T*>(line(input, window, 0).data);
   }
-  const bool varies =
-      input.strides.step != 0 || (work_.schedule.across() && input.strides.rows[0] != 0);
+  const bool varies = input.strides.step != 0 || repeats(input) ||
+                      (work_.schedule.across() && input.strides.rows[0] != 0);
   if (input.present() && varies) {
     for (int number = 0; number < window.lines; ++number) {
       work_.toolkit.read(line(input, window, number), window.count,
@@ -176,17 +220,7 @@ const T* Sweeper<T>::read_input(int k, const Window& window) {
 }
 
 template <class T>
-void Sweeper<T>::write(const Operand& operand, const Window& window, const T* values) const {
-  for (int number = 0; number < window.lines; ++number) {
-    work_.toolkit.write(line(operand, window, number), window.count,
-                        values + int64_t{number} * window.padded);
-  }
-}
-
-template <class T>
-void Sweeper<T>::locate_faults(const Window& window, const Tile<T>& tile) {
-  int64_t faults[math::kFaultKinds] = {};
-  work_.toolkit.diagnose(tile, work_.formula, faults);
+void Sweeper<T>::report_faults(const Window& window, const Tile<T>& tile, const int64_t* faults) {
   for (int k = 0; k < math::kFaultKinds; ++k) tally_.count_faults(k + 1, faults[k]);
 
   const kernels::Geometry& geometry = launch_.geometry;

@@ -15,6 +15,7 @@ struct TileBuffers {
   alignas(64) T outputs[kernels::kMaxOutputs][kSize];
   alignas(64) T status[kSize];
   alignas(64) uint8_t keep[kSize];
+  alignas(64) uint8_t used[kSize];
 };
 
 /// A launch, with what was chosen to run it.
@@ -66,8 +67,13 @@ class Sweeper {
   bool is_direct(const kernels::Operand& operand, const Window& window, DType dtype) const;
   const uint8_t* read_keep(const Window& window, Pass pass, int slot, const Orders<T>& orders);
   const T* read_input(int k, const Window& window);
-  void write(const kernels::Operand& operand, const Window& window, const T* values) const;
-  void locate_faults(const Window& window, const Tile<T>& tile);
+  void report_faults(const Window& window, const Tile<T>& tile, const int64_t* faults);
+
+  /// In bundled rows: whether it holds one value for each.
+  bool repeats(const kernels::Operand& operand) const {
+    return work_.schedule.bundled_length() > 0 && operand.strides.step == 0 &&
+           operand.strides.rows[0] != 0;
+  }
 
   const Work<T>& work_;
   const Launch& launch_;

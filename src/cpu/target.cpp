@@ -45,7 +45,8 @@ constexpr Toolkit<T> toolkit_of(kernels::FormulaList<Formulas...> /*catalog*/) {
 }  // namespace
 
 extern constinit const Target kTarget{toolkit_of<float>(kernels::Catalog()),
-                                      toolkit_of<double>(kernels::Catalog()), read_mask};
+                                      toolkit_of<double>(kernels::Catalog()), read_mask,
+                                      write_mask};
 
 }  // namespace rlguard::cpu::RLGUARD_TARGET
 

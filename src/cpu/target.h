@@ -9,7 +9,8 @@ namespace rlguard::cpu {
 using kernels::DType;
 using kernels::Launch;
 
-/// The most values that a lane adds up in the compute type before they are merged in float64.
+/// The most values that a lane adds up, in pairs, before a merge in float64: in float32 the error
+/// is then at most 33 * 2^-24 < 2e-6 of their magnitudes.
 inline constexpr int kRunSteps = 64;
 inline constexpr int kTileCapacity = 4096;
 inline constexpr int kMaxLanes = 16;
@@ -26,6 +27,7 @@ struct Line {
   DType dtype;
   int64_t step;
   const int64_t* order;
+  int repeat = 1;  ///< How many times each is read.
 };
 
 /// Records stored field by field, so that a vector holds one field of several records.
@@ -45,17 +47,24 @@ struct Orders {
   T remap[kSlotStride];
 };
 
+/// A column of slots for each of N fields.
+template <int N>
+struct Table {
+  double values[N * kSlotStride];
+
+  operator Columns() { return {values, kSlotStride}; }
+  double* operator[](int field) { return Columns(*this)[field]; }
+};
+
 /// The per-row values of the rows in hand.
 template <class T>
 struct Panel {
-  double records[kMaxRecordFields][kSlotStride];
-  double inputs[kernels::kMaxRowInputs][kSlotStride];
-  double outputs[kernels::kMaxRowOutputs][kSlotStride];
+  Table<kMaxRecordFields> records;
+  Table<kernels::kMaxRowInputs> inputs;
+  Table<kernels::kMaxRowOutputs> outputs;
+  Table<4> faults;  ///< The fields of a math::Finding.
   double used[kSlotStride];
-  double faults[4][kSlotStride];  ///< The fields of a math::Finding.
   Orders<T> orders;
-
-  Columns columns() { return {&records[0][0], kSlotStride}; }
 };
 
 /// The sums over the rows that were settled.
@@ -75,12 +84,14 @@ struct Tile {
   const T* inputs[kernels::kMaxInputs];
   T* outputs[kernels::kMaxOutputs];
   const uint8_t* keep;
-  T* status;  ///< Receives 1 where used, and elsewhere what the outputs must hold.
+  T* status;  ///< Scratch.
+  T bad_fill;
 
   bool across;
   int slot;
-  int strips;  ///< Vectors side by side; 1 along a row.
-  int steps;
+  int strips;           ///< Vectors side by side; 1 along a row.
+  int steps;            ///< Even, since a run takes two at a time.
+  int untrimmed_steps;  ///< With the padding at the end of a row.
   int pitch;
   int64_t first_position;
 
@@ -115,9 +126,9 @@ struct Toolkit {
   int lanes;
   void (*read)(const Line&, int count, T* values);
   void (*write)(const Line&, int count, const T* values);
-  /// Writes `argument * Culprit::kPerArgument + fault` over a tile's status, 0 where nothing is
-  /// bad, and adds to the count of each fault.
-  void (*diagnose)(const Tile<T>&, const Routines<T>&, int64_t* faults);
+  /// For a flawed tile. Writes `argument * Culprit::kPerArgument + fault` to its status, 0 where
+  /// nothing is bad; fills in `used`; and adds to the count of each fault.
+  void (*diagnose)(const Tile<T>&, const Routines<T>&, uint8_t* used, int64_t* faults);
   const Routines<T>* formulas;
 };
 
@@ -125,6 +136,7 @@ struct Target {
   Toolkit<float> float32;
   Toolkit<double> float64;
   void (*read_mask)(const Line&, int count, uint8_t* keep);
+  void (*write_mask)(const Line&, int count, const uint8_t* used);
 };
 
 }  // namespace rlguard::cpu

@@ -53,7 +53,8 @@ void run_as(const kernels::Launch& launch, kernels::Services& services) {
   task.row_orders = scratch<Orders<F, T>>(services, maps_after && !launch.pooled, rows);
   task.pool_orders = scratch<Orders<F, T>>(services, maps_after && launch.pooled, 1);
   task.dropped = scratch<bool>(services, maps_after && launch.pooled && drops, rows);
-  task.tallies.slots = scratch<kernels::Tally>(services, launch.health != nullptr, 2 * sweep_blocks + finish_blocks);
+  task.tallies.slots =
+      scratch<kernels::Tally>(services, launch.health != nullptr, 2 * sweep_blocks + finish_blocks);
 
   void* const stream = services.stream();
   const auto next = [&](Stage stage, int64_t blocks, bool last) {
@@ -66,7 +67,8 @@ void run_as(const kernels::Launch& launch, kernels::Services& services) {
   if (finishes) next(Stage::kFinish, finish_blocks, !maps_after);
   if (maps_after) next(Stage::kMap, sweep_blocks, true);
   if (launch.health != nullptr && !task.tallies.closes) {
-    enqueue(health_kernel, 1, stream, launch, Tallies{task.tallies.slots, task.tallies.first, true});
+    enqueue(health_kernel, 1, stream, launch,
+            Tallies{task.tallies.slots, task.tallies.first, true});
   }
 }
 

@@ -34,8 +34,8 @@ class Judge {
   }
 
   /// Judges a whole row. Every member of its team gets the orders; the one that `leads` reports.
-  __device__ __noinline__ void settle(int64_t number, const kernels::RowIndex& row, RowRecord& record, bool leads,
-                                      Orders<F, T>& orders) {
+  __device__ __noinline__ void settle(int64_t number, const kernels::RowIndex& row,
+                                      RowRecord& record, bool leads, Orders<F, T>& orders) {
     const kernels::Launch& launch = task_.launch;
     const double scanned = record.counts.used;
     record.counts = math::admit(launch.policy, record.counts, scanned < record.counts.kept);
@@ -52,7 +52,8 @@ class Judge {
     orders.wanted = orders.wanted || (dropped && task_.passes.remaps);
     if (!leads) return;
     store_row(launch.row_used, row, used);
-    const bool spare = launch.geometry.offsets != nullptr && launch.geometry.span(number).length == 0;
+    const bool spare =
+        launch.geometry.offsets != nullptr && launch.geometry.span(number).length == 0;
     tally_.words[kernels::kEmptyRows] += used == 0 && !spare;
   }
 
@@ -76,25 +77,30 @@ class Judge {
 
  private:
   __device__ __forceinline__ auto row_inputs(const kernels::RowIndex& row) const {
-    return math::from_fields<math::Array<double, F::kRowInputs>>([&](int k) { return load_row(task_.launch.row_inputs[k], row); });
+    return math::from_fields<math::Array<double, F::kRowInputs>>(
+        [&](int k) { return load_row(task_.launch.row_inputs[k], row); });
   }
 
   __device__ __forceinline__ static math::PlanOf<F, T> narrow(const math::PlanOf<F, double>& plan) {
-    return math::map_fields<math::PlanOf<F, T>, double>(plan, [](double x) { return static_cast<T>(x); });
+    return math::map_fields<math::PlanOf<F, T>, double>(plan,
+                                                        [](double x) { return static_cast<T>(x); });
   }
 
   /// Gives the count that the health calls used.
-  __device__ __noinline__ double finish(const kernels::RowIndex& row, const PoolRecord& record, bool leads, Orders<F, T>& orders) {
+  __device__ __noinline__ double finish(const kernels::RowIndex& row, const PoolRecord& record,
+                                        bool leads, Orders<F, T>& orders) {
     const kernels::Launch& launch = task_.launch;
-    const auto verdict = math::conclude<F, T>(task_.params, launch.policy, record,
-                                              record.counts.used < record.counts.kept, row_inputs(row));
+    const auto verdict =
+        math::conclude<F, T>(task_.params, launch.policy, record,
+                             record.counts.used < record.counts.kept, row_inputs(row));
     const math::Counts<double> counts = math::reported(record.counts, verdict.row);
     orders = {narrow(verdict.plan), static_cast<T>(verdict.poison), false,
               task_.passes.maps_late || (task_.passes.remaps && verdict.row.remap != 0)};
     if (leads) {
       tally_.add(counts);
       kernels::report_finding(verdict.row.fault, launch.geometry, row, tally_);
-      math::repeat<F::kRowOutputs>([&](int k) { store_row(launch.row_outputs[k], row, verdict.row.out[k]); });
+      math::repeat<F::kRowOutputs>(
+          [&](int k) { store_row(launch.row_outputs[k], row, verdict.row.out[k]); });
     }
     return counts.used;
   }

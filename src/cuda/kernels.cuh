@@ -19,26 +19,31 @@ __device__ __forceinline__ void share_out(int64_t count, int size, Body body) {
 }
 
 /// A spare item gets a seat with nothing to do.
-__device__ __noinline__ inline void take_seat(const kernels::Geometry& geometry, const Teams& teams, int64_t item, int member, Seat& seat) {
+__device__ __noinline__ inline void take_seat(const kernels::Geometry& geometry, const Teams& teams,
+                                              int64_t item, int member, Seat& seat) {
   const bool real = item < geometry.rows * teams.chunks;
   const int64_t number = real ? item % geometry.rows : 0;
   const kernels::Span span = real ? geometry.span(number) : kernels::Span{0, 0};
   const int64_t begin = real ? item / geometry.rows * teams.chunk_length : 0;
-  const int64_t end = begin + teams.chunk_length < span.length ? begin + teams.chunk_length : span.length;
-  seat = {number, geometry.locate(number), span.begin, begin, end, member, teams.size, real && member == 0};
+  const int64_t end =
+      begin + teams.chunk_length < span.length ? begin + teams.chunk_length : span.length;
+  seat = {number,     geometry.locate(number), span.begin, begin, end, member,
+          teams.size, real && member == 0};
 }
 
 /// One pass over this thread's share of a chunk. The first fills in `record`: a few runs are merged
 /// in T before each merge in float64, which many devices do slowly.
 template <class F, class T>
-__device__ __forceinline__ void pass(const Task<F, T>& task, const Seat& seat, const Orders<F, T> orders, bool first,
+__device__ __forceinline__ void pass(const Task<F, T>& task, const Seat& seat,
+                                     const Orders<F, T> orders, bool first,
                                      math::RowRecord<F, double>& record, kernels::Tally& tally) {
   constexpr int kRunsInT = 8;
   const bool maps = !first || task.passes.maps_early;
   for (int64_t start = seat.begin; start < seat.end;) {
     math::RowRecord<F, T> recent{};
 #pragma unroll 1
-    for (int n = 0; n < kRunsInT && start < seat.end; ++n, start += int64_t{seat.team_size} * kRun) {
+    for (int n = 0; n < kRunsInT && start < seat.end;
+         ++n, start += int64_t{seat.team_size} * kRun) {
       Run<F, T> run(task.launch, seat, start, orders.dropped, orders.poison);
       math::RowRecord<F, T> part{};
       if constexpr (math::kScans<F>) {
@@ -57,7 +62,8 @@ __device__ __forceinline__ void pass(const Task<F, T>& task, const Seat& seat, c
       }
     }
     if (first && task.passes.settles) {
-      merge_into(record, math::map_fields<math::RowRecord<F, double>, T>(recent, [](T x) { return double{x}; }));
+      merge_into(record, math::map_fields<math::RowRecord<F, double>, T>(
+                             recent, [](T x) { return double{x}; }));
     } else if (task.passes.maps_late) {
       tally.words[kernels::kSaturated] += static_cast<int>(recent.counts.saturated);
     }
@@ -114,7 +120,8 @@ __device__ __forceinline__ void settle_split_rows(const Task<F, T>& task, Judge<
   });
 }
 
-__device__ __noinline__ inline void leave_tally(const kernels::Launch& launch, const Tallies& tallies, kernels::Tally& tally) {
+__device__ __noinline__ inline void leave_tally(const kernels::Launch& launch,
+                                                const Tallies& tallies, kernels::Tally& tally) {
   if (tallies.slots == nullptr) return;
   for (int i = static_cast<int>(threadIdx.x); tallies.closes && i < tallies.first; i += kBlock) {
     tally.merge(tallies.slots[i]);
@@ -129,7 +136,8 @@ __device__ __noinline__ inline void leave_tally(const kernels::Launch& launch, c
 }
 
 template <class F, class T>
-__global__ void __launch_bounds__(kBlock, 1) formula_kernel(const __grid_constant__ Task<F, T> task) {
+__global__ void __launch_bounds__(kBlock, 1)
+    formula_kernel(const __grid_constant__ Task<F, T> task) {
   Judge<F, T> judge(task);
   if (task.stage == Stage::kFinish) {
     if (task.teams.chunks > 1) settle_split_rows(task, judge);
@@ -142,7 +150,8 @@ __global__ void __launch_bounds__(kBlock, 1) formula_kernel(const __grid_constan
 }
 
 /// Closes a launch whose last kernel had several blocks.
-__global__ void __launch_bounds__(kBlock) health_kernel(const __grid_constant__ kernels::Launch launch, const Tallies tallies) {
+__global__ void __launch_bounds__(kBlock)
+    health_kernel(const __grid_constant__ kernels::Launch launch, const Tallies tallies) {
   kernels::Tally tally = kernels::Tally::empty();
   leave_tally(launch, tallies, tally);
 }

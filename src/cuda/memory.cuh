@@ -135,13 +135,14 @@ __device__ __forceinline__ void store(const Operand& operand, const Line& line,
   if (operand.present()) store_any<T>(line, operand.dtype, stretch, values);
 }
 
-__device__ __noinline__ inline double load_row(const Operand& operand, const kernels::RowIndex& row) {
+__device__ __noinline__ inline double load_row(const Operand& operand,
+                                               const kernels::RowIndex& row) {
   if (!operand.present()) return operand.fill;
   return load_any<double>(line_of(operand, row), operand.dtype, {0, 1, nullptr}).at[0];
 }
 
 __device__ __noinline__ inline void store_row(const Operand& operand, const kernels::RowIndex& row,
-                                          double value) {
+                                              double value) {
   if (operand.present())
     store_any<double>(line_of(operand, row), operand.dtype, {0, 1, nullptr}, {{value}});
 }

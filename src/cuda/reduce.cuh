@@ -39,10 +39,13 @@ __device__ __noinline__ void reduce(S& value, int size) {
       __syncthreads();  // The next call writes here again.
     }
     const int distance = reach < kWarp ? reach : reach / kWarp;
-    merged = merge(merged, math::map_fields<S, Field>(merged, [&](Field x) { return __shfl_down_sync(kWholeWarp, x, distance); }));
+    merged = merge(merged, math::map_fields<S, Field>(merged, [&](Field x) {
+                     return __shfl_down_sync(kWholeWarp, x, distance);
+                   }));
   }
   const int leader = lane & -size;
-  value = math::map_fields<S, Field>(merged, [&](Field x) { return __shfl_sync(kWholeWarp, x, leader); });
+  value = math::map_fields<S, Field>(merged,
+                                     [&](Field x) { return __shfl_sync(kWholeWarp, x, leader); });
 }
 
 __device__ __forceinline__ void reduce_block(kernels::Tally& tally) {

@@ -18,17 +18,21 @@ struct Seat {
 
 /// Counts and locates the first bad input at a position. It is rare, so it reads the inputs again.
 template <class F>
-__device__ __noinline__ void report_fault(const kernels::Launch& launch, const kernels::RowIndex& row, int64_t position, kernels::Tally& tally) {
+__device__ __noinline__ void report_fault(const kernels::Launch& launch,
+                                          const kernels::RowIndex& row, int64_t position,
+                                          kernels::Tally& tally) {
   const kernels::Geometry& geometry = launch.geometry;
 #pragma unroll 1
   for (int k = 0; k < F::kInputs; ++k) {
     const Operand& input = launch.inputs[k];
     if (!input.present()) continue;
-    const double value = load_any<double>(line_of(input, row), input.dtype, {position, 1, geometry.order}).at[0];
+    const double value =
+        load_any<double>(line_of(input, row), input.dtype, {position, 1, geometry.order}).at[0];
     if (math::in_domain(F::domain(k), value)) continue;
     const auto fault = static_cast<int>(math::fault_of(value));
     tally.count_faults(fault, 1);
-    tally.blame(row.offset(geometry.index) + geometry.steps_to(position) * geometry.index.step, k, fault);
+    tally.blame(row.offset(geometry.index) + geometry.steps_to(position) * geometry.index.step, k,
+                fault);
     return;
   }
 }
@@ -41,10 +45,11 @@ class Run {
 
   class Position {
    public:
-    __device__ __forceinline__ Position(Run& run, int i, int turns = 0) : run_(run), pack_(i / kPack), i_(i % kPack), number_(i + turns) {}
+    __device__ __forceinline__ Position(Run& run, int i, int turns = 0)
+        : run_(run), pack_(i / kPack), i_(i % kPack), number_(i + turns) {}
 
     __device__ __forceinline__ T operator[](int k) const { return run_.inputs_[k][pack_].at[i_]; }
-    __device__ __forceinline__ bool used() const { return status() > 0; }
+
     __device__ __forceinline__ math::Place<T> place() const {
       const int64_t position = run_.start_of(number_ / kPack) + number_ % kPack;
       const int64_t block = position / math::Place<T>::kBlock;
@@ -70,11 +75,12 @@ class Run {
     }
 
    private:
+    __device__ __forceinline__ bool used() const { return status() > 0; }
     __device__ __forceinline__ T status() const { return run_.status_[pack_].at[i_]; }
 
     Run& run_;
     int pack_, i_;  ///< Where its values are now.
- int number_;
+    int number_;
   };
 
   /// Loads and screens the run at `start`. A team's packs lie side by side, so its loads coalesce.
@@ -98,7 +104,7 @@ class Run {
     });
     math::repeat<kRun>([&](int i) {
       const bool kept = keep[i / kPack].at[i % kPack];
-      const bool good = math::all_good<F, T>(Position(*this, i));
+      const bool good = math::fault_probe<F, T>(Position(*this, i)) == 0;
       counts_.kept += kept;
       counts_.used += kept && good;
       bad_ |= unsigned{kept && !good} << i;

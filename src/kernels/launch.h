@@ -80,8 +80,9 @@ struct Geometry {
 struct Launch {
   int formula;  ///< Its index in the Catalog.
   bool float64;
-  bool pooled;    ///< All rows are reduced together; row operands are then single values.
-  bool in_place;  ///< An output is an input, so nothing may be mapped early.
+  bool pooled;       ///< All rows are reduced together; row operands are then single values.
+  bool in_place;     ///< An output is an input, so nothing may be mapped early.
+  bool by_position;  ///< The results do not depend on where rows end.
   math::Policy policy;
   Geometry geometry;
 

@@ -1,4 +1,5 @@
-// Sums that outlive overflow, so that a mean that fits is found even if its terms or its sum do not.
+// Sums that outlive overflow, so that a mean that fits is found even if its terms or its sum do
+// not.
 #pragma once
 
 #include "math/scaled.h"
@@ -14,11 +15,13 @@ template <class V>
 RLGUARD_INLINE BigSum<V> merge(const BigSum<V>& a, const BigSum<V>& b) {
   const V exponent = max(a.exponent, b.exponent);
   if (!any(exponent > V(0))) return {a.mantissa + b.mantissa, exponent};
-  return {shifted(a.mantissa, a.exponent - exponent) + shifted(b.mantissa, b.exponent - exponent), exponent};
+  return {shifted(a.mantissa, a.exponent - exponent) + shifted(b.mantissa, b.exponent - exponent),
+          exponent};
 }
 
 template <class V, int N>
-RLGUARD_INLINE Array<BigSum<V>, N> merge(const Array<BigSum<V>, N>& a, const Array<BigSum<V>, N>& b) {
+RLGUARD_INLINE Array<BigSum<V>, N> merge(const Array<BigSum<V>, N>& a,
+                                         const Array<BigSum<V>, N>& b) {
   Array<BigSum<V>, N> sums{};
   repeat<N>([&](int k) { sums[k] = merge(a[k], b[k]); });
   return sums;

@@ -45,9 +45,10 @@ template <class Run, class Test, class V = typename Run::Lanes>
 RLGUARD_INLINE Place<V> find_first(Run& run, Test holds) {
   const V none(kInfinity);
   Place<V> first{none, none};
-  run.each_rarely([&](auto& at) { at.lower(first.block, select(holds(at), at.place().block, none)); });
+  run.each_rarely(
+      [&](auto& at) { at.lower(first.block, select(holds(at), at.place().block, none)); });
   run.each_rarely([&](auto& at) {
-const Place<V> place = at.place();
+    const Place<V> place = at.place();
     at.lower(first.offset, select(holds(at) && place.block == first.block, place.offset, none));
   });
   return first;
@@ -82,10 +83,11 @@ struct Row {
 ///   map(params, plan, run)                on each run, if there are outputs
 ///
 /// `run.each(body)` calls `body(at)` for each position, as often as a formula likes, and
-/// `run.used()` counts the used ones. (`each_rarely` is the same, built for size.) `at[k]` is input k. `at.add`, `at.lower` and `at.raise`
-/// update a sum, minimum or maximum; `at.put(k, value)` writes output k; `at.clamped(mask)` and
-/// `at.saturated(mask)` count for the health. All of these ignore positions outside `at.used()`,
-/// but for `at.add_unmasked`, which is for terms that have been through `at.if_used`.
+/// `run.used()` counts the used ones. (`each_rarely` is the same, built for size.) `at[k]` is input
+/// k. `at.add`, `at.lower` and `at.raise` update a sum, minimum or maximum; `at.put(k, value)`
+/// writes output k; `at.clamped(mask)` and `at.saturated(mask)` count for the health. All of these
+/// ignore positions that are not used, but for `at.add_unmasked`, which is for terms that have been
+/// through `at.if_used`.
 ///
 /// Runs have lanes V of the compute type T. Rows have wide lanes W: float64 where there is one.
 struct Formula {
@@ -95,6 +97,8 @@ struct Formula {
   /// Whether `map` can go beside `scan`, on the plan from `prepare`. It is then repeated only for
   /// rows that are dropped or that set `remap`.
   static constexpr bool kMapsEarly = false;
+  /// False if `scan` adds nothing up: its runs may then be long without losing accuracy.
+  static constexpr bool kAdds = true;
   /// Whether the health counts each row as one position, judged by `finish`.
   static constexpr bool kCountsRows = false;
 

@@ -37,14 +37,14 @@ RLGUARD_INLINE MaskOf<V> in_domain(Domain domain, V x) {
   return domain == Domain::kFinite ? is_finite(x) : V(0) == V(0);
 }
 
-/// Whether every input is in its domain, at the price of one multiply-add for each.
+/// 0 where every input is in its domain and NaN elsewhere, for one multiply-add an input.
 template <class F, class V, class Inputs>
-RLGUARD_INLINE MaskOf<V> all_good(const Inputs& in) {
+RLGUARD_INLINE V fault_probe(const Inputs& in) {
   V probe(0);
   repeat<F::kInputs>([&](int k) {
     if (F::domain(k) != Domain::kUnchecked) probe = probe + in[k] * V(0);
   });
-  return probe == V(0);
+  return probe;
 }
 
 template <class V>
@@ -126,7 +126,7 @@ template <class F, class T, class W>
 RLGUARD_INLINE Verdict<F, W> conclude(const typename F::Params& params, Policy policy,
                                       const PoolRecord<F, W>& record, MaskOf<W> flawed,
                                       const Array<W, F::kRowInputs>& in) {
-  Verdict<F, W> verdict{zeroed<W, Row<F, W>>(), {}, W(0)};
+  Verdict<F, W> verdict{zeroed<W, Row<F, W>>(), zeroed<W, PlanOf<F, W>>(), W(0)};
   Row<F, W>& row = verdict.row;
   row.in = in;
   row.used = record.counts.used;

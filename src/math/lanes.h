@@ -32,6 +32,10 @@ inline constexpr double kSmallestNormal = std::numeric_limits<T>::min();
 template <class T>
 inline constexpr double kLargestExponent = sizeof(T) == 4 ? 88.72 : 709.78;
 
+/// exp is a normal number within plus or minus this.
+template <class T>
+inline constexpr double kNormalExponent = sizeof(T) == 4 ? 87 : 708;
+
 template <class V>
 using MaskOf = decltype(std::declval<V>() < std::declval<V>());
 
@@ -90,6 +94,12 @@ RLGUARD_INLINE T sqrt(T x) {
 /// Within 2 ulp for any x but NaN; +inf beyond kLargestExponent.
 template <std::floating_point T>
 RLGUARD_INLINE T exp(T x) {
+  return std::exp(x);
+}
+
+/// The same for |x| <= kNormalExponent, and faster; some number for other values.
+template <std::floating_point T>
+RLGUARD_INLINE T exp_normal(T x) {
   return std::exp(x);
 }
 

@@ -33,6 +33,7 @@ struct Temperature : Formula {
   static constexpr int kRowInputs = 1;
   static constexpr int kRowOutputs = 1;
   static constexpr bool kMapsEarly = true;
+  static constexpr bool kAdds = false;
   static constexpr bool kCountsRows = true;
   using Params = TemperatureParams;
 
@@ -79,7 +80,7 @@ struct Temperature : Formula {
       range.flaw.place = find_first(run, [&](auto& at) { return !(at[0] < infinity); });
       range.high = -infinity;
       run.each_rarely([&](auto& at) {
- at.raise(range.high, without_nan(at[0]));
+        at.raise(range.high, without_nan(at[0]));
         at.add(range.flaw.kind, only(at.place() == range.flaw.place, fault_of(at[0])));
       });
     }
@@ -162,7 +163,7 @@ struct FromScaledLogits : Formula {
   /// False for banned and saturated entries; true for the NaN of a propagated row.
   template <class V>
   RLGUARD_INLINE static MaskOf<V> is_live(const Params& params, V logit) {
- return !(logit <= V(-params.largest));
+    return !(logit <= V(-params.largest));
   }
 };
 

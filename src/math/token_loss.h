@@ -3,9 +3,9 @@
 // An Objective has kInputs, kTerms (the loss, then its metrics) and Params, and `on<T, V>(params)`
 // binds it to a lane type. That gives, for a position `at`:
 //
-//   terms(at)          the terms; one that overflows, or is NaN, is asked for again through
-//   exact_term(at, k)  which gives it as a Scaled
-//   slope(at)          the loss's derivative in input 0; likewise, and if it underflows, through
+//   terms(at)          the terms, with the loss times kLift; one that is not finite is asked for
+//   exact_term(at, k)  again through this, which gives it as a Scaled
+//   slope(at)          the loss's derivative in input 0, times kLift; and likewise
 //   exact_slope(at)
 //   is_clamped(at)     whether its log-ratio was clamped
 //
@@ -16,6 +16,17 @@
 #include "math/formula.h"
 
 namespace rlguard::math {
+
+/// Plain products are formed this much too large. Then only overflow, which is easy to see, can
+/// spoil them: none underflows on the way to a result that fits.
+inline constexpr double kLift = 0x1p56;
+
+/// What turns a lifted slope into a gradient; NaN if kLift is no protection at this scale.
+template <class V>
+RLGUARD_INLINE V unlifted(V scale) {
+  const MaskOf<V> usual = (abs(scale) >= V(0x1p-70) && abs(scale) <= V(0x1p24)) || scale == V(0);
+  return select(usual, scale * V(1 / kLift), V(kNan));
+}
 
 struct Reduction {
   enum Divisor : uint8_t { kOne, kTokens, kRows, kGiven };
@@ -86,10 +97,12 @@ struct TokenLoss : Formula {
       at.clamped(objective.is_clamped(at));
       repeat<kTerms>([&](int k) { at.add(plain[k], terms[k]); });
     });
+    plain[0] = plain[0] * V(1 / kLift);
     State<V> sums{};
     repeat<kTerms>([&](int k) {
-      sums[k] = Objective::is_share(k) ? BigSum<V>{plain[k], V(0)}
-                                       : big_sum(run, plain[k], [&](auto& at) { return objective.exact_term(at, k); });
+      sums[k] = Objective::is_share(k)
+                    ? BigSum<V>{plain[k], V(0)}
+                    : big_sum(run, plain[k], [&](auto& at) { return objective.exact_term(at, k); });
     });
     return sums;
   }
@@ -98,7 +111,7 @@ struct TokenLoss : Formula {
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& /*plan*/, Run& run) {
     const auto objective = Objective::template on<typename Run::Real, V>(params.objective);
     const V largest(kLargest<typename Run::Real>);
-    const auto plain = [&](auto& at) { return objective.terms(at)[0]; };
+    const auto plain = [&](auto& at) { return objective.terms(at)[0] * V(1 / kLift); };
     put_with_care(run, plain, [&](auto& at) {
       const V value = mended(plain(at), objective.exact_term(at, 0));
       at.saturated(abs(value) > largest);
@@ -113,13 +126,15 @@ struct TokenLoss : Formula {
   }
 
   template <class T, class W>
-  RLGUARD_INLINE static void finish(const Params& params, const Total<W>& total, Row<TokenLoss, W>& row) {
+  RLGUARD_INLINE static void finish(const Params& params, const Total<W>& total,
+                                    Row<TokenLoss, W>& row) {
     W divisor(1);
     if (params.reduction.divisor == Reduction::kTokens) divisor = row.used;
     if (params.reduction.divisor == Reduction::kRows) divisor = total.rows;
     if (params.reduction.divisor == Reduction::kGiven) {
       const W given = row.in[0];
-      const MaskOf<W> good = given == W(0) || (given >= W(kSmallestNormal<T>) && given <= W(kLargest<T>));
+      const MaskOf<W> good =
+          given == W(0) || (given >= W(kSmallestNormal<T>) && given <= W(kLargest<T>));
       row.fault.kind = only(!good, fault_of(given));
       row.fault.argument = W(kInputs);
       divisor = only(good, given);
@@ -144,12 +159,14 @@ struct TokenLossGradient : Formula {
   static constexpr bool kMapsEarly = true;
   using Params = LossParams<Objective>;
 
-  static constexpr Domain domain(int k) { return k < Objective::kInputs ? Domain::kFinite : Domain::kUnchecked; }
+  static constexpr Domain domain(int k) {
+    return k < Objective::kInputs ? Domain::kFinite : Domain::kUnchecked;
+  }
 
   template <class V>
   struct Plan {
     V live;
-    V scale;  ///< NaN if T cannot hold it.
+    V scale;  ///< Through `unlifted`.
     Scaled<V> exact_scale;
     RLGUARD_FIELDS(live, scale, exact_scale);
   };
@@ -160,27 +177,33 @@ struct TokenLossGradient : Formula {
     const Scaled<W> exact = scaled(in[0]) / (scaled(in[1]) * scaled(count));
     const W scale = in[0] / (in[1] * count);
     return {one_if<W>(!(in[1] == W(0)) && in[2] > W(0)),
-            select(abs(scale) < W(kSmallestNormal<T>) && abs(in[0]) > W(0), W(kNan), scale), exact};
+            select(scale == W(0) && abs(in[0]) > W(0), W(kNan), unlifted(scale)), exact};
   }
 
   template <class Run, class V>
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& plan, Run& run) {
     const auto objective = Objective::template on<typename Run::Real, V>(params.objective);
     const MaskOf<V> live = plan.live > V(0);
-    const bool per_token = params.reduction.per_token;
-    const auto plain = [&](auto& at) {
-      if (!per_token) return only(live, objective.slope(at) * plan.scale);
-      // The zero is NaN where the loss may have saturated.
-      return only(live, objective.slope(at) * at[kInputs - 1] + objective.terms(at)[0] * V(0));
+    const auto put = [&](auto plain, auto exact_scale) {
+      put_with_care(
+          run, [&](auto& at) { return only(live, plain(at)); },
+          [&](auto& at) {
+            return only(live, mended(plain(at), objective.exact_slope(at) * exact_scale(at)));
+          });
     };
-    put_with_care(run, plain, [&](auto& at) {
-      Scaled<V> scale = plan.exact_scale;
-      if (per_token) {
-        const V loss = mended(objective.terms(at)[0], objective.exact_term(at, 0));
-        scale = scaled(at[kInputs - 1] * one_if<V>(is_finite(loss)));
-      }
-      return only(live, mended(plain(at), objective.exact_slope(at) * scale));
-    });
+    if (!params.reduction.per_token) {
+      return put([&](auto& at) { return objective.slope(at) * plan.scale; },
+                 [&](auto& /*at*/) { return plan.exact_scale; });
+    }
+    // A saturated loss has no gradient; the zero is NaN wherever it may have been.
+    put(
+        [&](auto& at) {
+          return objective.slope(at) * unlifted(at[kInputs - 1]) + objective.terms(at)[0] * V(0);
+        },
+        [&](auto& at) {
+          const V loss = mended(objective.terms(at)[0] * V(1 / kLift), objective.exact_term(at, 0));
+          return scaled(at[kInputs - 1] * one_if<V>(is_finite(loss)));
+        });
   }
 };
 

@@ -8,6 +8,7 @@ Job log_ratio_job(const Call& call) {
   const Input log_q = call.tensor_like("log_q", Kinds::kFloating, log_p);
   return {.guard = call.guard(),
           .float64 = has_float64({log_p, log_q}),
+          .by_position = true,
           .mask = call.mask(log_p),
           .inputs = {log_p, log_q}};
 }

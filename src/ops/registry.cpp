@@ -31,7 +31,7 @@ class DeviceKernel : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) const {
     const size_t count = op.schema().arguments().size();
     std::string_view name = definition_.name;
- if (name.starts_with('_')) name.remove_prefix(1);
+    if (name.starts_with('_')) name.remove_prefix(1);
     const Call call(name.substr(0, name.find('.')), op.schema(), torch::jit::last(*stack, count),
                     backward_);
     Tensors results = backward_ ? definition_.derivative.kernel(call) : definition_.kernel(call);

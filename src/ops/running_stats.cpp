@@ -33,7 +33,7 @@ Input read_batch(const Call& call, const State& state) {
   Input x = call.tensor("x", Kinds::kNumeric);
   const int64_t leading = x.tensor.dim() - state.mean.tensor.dim();
   if (leading < 0 || x.tensor.sym_sizes().slice(leading) != state.mean.tensor.sym_sizes()) {
-    call.refuse_shape(x, "end in the shape of", state.mean);
+    call.refuse_shape(x, "end in the shape of", {state.mean.tensor, "this object"});
   }
   return x;
 }
@@ -86,15 +86,18 @@ Tensors update(const Call& call) {
   job.inputs[0].tensor = x.tensor.reshape(sizes);
   if (job.mask.defined()) job.mask = job.mask.expand_as(x.tensor).reshape(sizes);
   const at::Tensor health = absorb(job, state, {});
-  
+
   screened[kernels::kSaturated].copy_(health[kernels::kSaturated]);
   return {screened};
 }
 
 Tensors merge(const Call& call) {
   const State state = named_state(call);
-  call.tensor_like("other_mean", Kinds::kFloating, state.mean);
- const State other = read_state(call, "other_count", "other_mean", "other_var");
+  const Input other_mean{call.tensor("other_mean", Kinds::kFloating).tensor, "other"};
+  if (other_mean.tensor.sym_sizes() != state.mean.tensor.sym_sizes()) {
+    call.refuse_shape(other_mean, "have the shape of", {state.mean.tensor, "this object"});
+  }
+  const State other = read_state(call, "other_count", "other_mean", "other_var");
   const at::Tensor& mean = state.mean.tensor;
   if (mean.is_meta()) return {};
   const at::Tensor no_batch = new_tensor(mean, {mean.numel(), 0}, mean.scalar_type());
@@ -143,6 +146,7 @@ Job normalize_job(const Call& call) {
   };
   return {.guard = call.guard(),
           .float64 = has_float64({x, state.mean}),
+          .by_position = true,
           .mask = call.mask(x),
           .inputs = {x, aligned(state.count), aligned(state.mean), aligned(state.var)}};
 }
@@ -171,8 +175,12 @@ Operators running_stats_operators() {
   return {
       {"running_stats_update", state + "Tensor x, Tensor? mask=None, *, str on_nonfinite='skip'",
        "Tensor", update},
-      {"running_stats_merge", state + "Tensor other_count, Tensor other_mean, Tensor other_var", "()", merge},
-      {"_running_stats_load", "Tensor(a!) own_count, Tensor(b!) own_mean, Tensor(c!) own_var, Tensor count, Tensor mean, Tensor var, int version", "()", load},
+      {"running_stats_merge", state + "Tensor other_count, Tensor other_mean, Tensor other_var",
+       "()", merge},
+      {"_running_stats_load",
+       "Tensor(a!) own_count, Tensor(b!) own_mean, Tensor(c!) own_var, Tensor count, Tensor mean, "
+       "Tensor var, int version",
+       "()", load},
       {"running_stats_normalize",
        "Tensor x, Tensor count, Tensor mean, Tensor var, Tensor? mask=None, *, float eps=1e-08, "
        "float? clip=None, str on_nonfinite='skip'",

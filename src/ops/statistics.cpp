@@ -9,6 +9,7 @@ Job job_along_dim(const Call& call, Kinds kinds) {
           .float64 = has_float64(x),
           .dim = dim.value_or(-1),
           .pooled = !dim.has_value(),
+          .by_position = !dim.has_value(),
           .mask = call.mask(x),
           .inputs = {x}};
 }
@@ -63,6 +64,7 @@ Job pearson_job(const Call& call) {
   return {.guard = call.guard(),
           .float64 = has_float64({x, y}),
           .pooled = true,
+          .by_position = true,
           .mask = call.mask(x),
           .inputs = {x, y}};
 }

@@ -11,8 +11,8 @@ Input read_temperature(const Call& call, const Input& logits) {
   const at::Tensor& given = temperature.tensor;
   const int64_t rank = logits.tensor.dim();
   if (given.dim() == 0) return temperature;
- const bool column = broadcasts_over(given, logits.tensor, rank) && given.sym_size(-1) == 1;
- if (!column && !broadcasts_over(given, logits.tensor, rank - 1)) {
+  const bool column = broadcasts_over(given, logits.tensor, rank) && given.sym_size(-1) == 1;
+  if (!column && !broadcasts_over(given, logits.tensor, rank - 1)) {
     call.refuse_shape(temperature, "hold one value for each row of", logits);
   }
   return temperature;
@@ -76,10 +76,11 @@ Tensors backward(const Call& call) {
 
   const at::Tensor& of_temperature = gradients.emplace_back(call.gradient_for(1, temperature));
   if (of_temperature.defined()) {
-    // Rows that share a temperature are added up in float64 where there is one: their terms may not fit.
- const bool wide = job.data().is_cpu() || job.data().is_cuda();
- job.row_outputs = {per_row(job, wide ? at::kDouble : compute_dtype(job))};
- run<math::TemperatureGradient>(job, params_of(job));
+    // Rows that share a temperature are added up in float64 where there is one: their terms may not
+    // fit.
+    const bool wide = job.data().is_cpu() || job.data().is_cuda();
+    job.row_outputs = {per_row(job, wide ? at::kDouble : compute_dtype(job))};
+    run<math::TemperatureGradient>(job, params_of(job));
     const at::Tensor& rows = job.row_outputs[0];
     const bool column = of_temperature.dim() > rows.dim();
     of_temperature.copy_(

@@ -39,8 +39,10 @@ Input LossJob::read_denominator() {
   reduction_.divisor = Reduction::kGiven;
   if (is_number) {
     if (call_.number("denominator", kFiniteNonNegative) == 0) return constant(0);
-    constexpr Range kFloat32{math::kSmallestNormal<float>, math::kLargest<float>, false, "0 or a normal float32"};
-    constexpr Range kFloat64{math::kSmallestNormal<double>, math::kLargest<double>, false, "0 or a normal float64"};
+    constexpr Range kFloat32{math::kSmallestNormal<float>, math::kLargest<float>, false,
+                             "0 or a normal float32"};
+    constexpr Range kFloat64{math::kSmallestNormal<double>, math::kLargest<double>, false,
+                             "0 or a normal float64"};
     return constant(call_.number("denominator", job_.float64 ? kFloat64 : kFloat32));
   }
 
@@ -66,6 +68,7 @@ Tensors LossJob::add_results(int metrics) {
     job_.outputs = {value};
     job_.valid = per_position(data, at::kBool);
   }
+  job_.by_position = !needs_row_counts() && reduction_.divisor != Reduction::kRows;
   if (needs_row_counts()) job_.row_used = per_row(job_, dtype);
   job_.row_outputs = {per_token ? at::Tensor() : value, divisor};
   for (int k = 0; k < metrics; ++k) job_.row_outputs.push_back(means[k]);
@@ -75,6 +78,7 @@ Tensors LossJob::add_results(int metrics) {
 void LossJob::add_incoming_gradient() {
   const bool per_token = reduction_.per_token;
   job_.pooled = false;
+  job_.by_position = !needs_row_counts();
   job_.inputs.push_back(per_token ? call_.gradient(0) : constant(1));
   job_.row_inputs = {per_token ? constant(1) : call_.gradient(0),
                      per_token ? constant(1) : Input{call_.saved(0)},

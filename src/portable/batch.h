@@ -19,7 +19,7 @@ class Batch {
     explicit Position(Batch& batch) : batch_(batch) {}
 
     const Lanes& operator[](int k) const { return batch_.inputs_[k]; }
-    LaneMask used() const { return batch_.used_; }
+
     math::Place<Lanes> place() const;
 
     Lanes if_used(const Lanes& x) const { return only(used(), x); }
@@ -34,6 +34,8 @@ class Batch {
     void put(int k, const Lanes& x) const;
 
    private:
+    LaneMask used() const { return batch_.used_; }
+
     Batch& batch_;
   };
 

@@ -56,7 +56,9 @@ def test_is_captured_on_the_current_stream(call):
 
 
 def test_tensors_on_different_devices_are_refused():
-    with pytest.raises(ValueError, match=r"mask must be on the device of x \(cuda:0\), but got cpu"):
+    with pytest.raises(
+        ValueError, match=r"mask must be on the device of x \(cuda:0\), but got cpu"
+    ):
         rlguard.whiten(torch.ones(2, device="cuda:0"), torch.ones(2))
 
 

@@ -23,8 +23,14 @@ def test_a_step_survives_padding_and_a_bad_token(device):
     assert loss.value.item() == pytest.approx(-1.2840254)
     assert log_probs.grad[0].tolist() == pytest.approx([-1.2840254, 0, 0])
     assert loss.valid is None
-    assert rlguard.to_numbers(loss.metrics) == {"pg_clipfrac": 0, "pg_clipfrac_lower": 0, "ppo_kl": -0.25}
-    assert str(loss.health) == "policy_loss: old_log_probs[0, 2] is nan; 1 of 2 kept positions skipped"
+    assert rlguard.to_numbers(loss.metrics) == {
+        "pg_clipfrac": 0,
+        "pg_clipfrac_lower": 0,
+        "ppo_kl": -0.25,
+    }
+    assert (
+        str(loss.health) == "policy_loss: old_log_probs[0, 2] is nan; 1 of 2 kept positions skipped"
+    )
     with pytest.raises(dataclasses.FrozenInstanceError):
         loss.value = None
 
@@ -122,7 +128,11 @@ def test_running_stats_resume_bit_for_bit(device):
 def test_running_stats_of_format_1_still_open():
     stats = rlguard.RunningStats(2)
     stats.load_state_dict(torch.load(Path(__file__).parent / "running_stats_v1.pt"))
-    assert (stats.count.tolist(), stats.mean.tolist(), stats.var.tolist()) == ([2, 1], [2, 5], [1, 0])
+    assert (stats.count.tolist(), stats.mean.tolist(), stats.var.tolist()) == (
+        [2, 1],
+        [2, 5],
+        [1, 0],
+    )
 
 
 @pytest.mark.parametrize(

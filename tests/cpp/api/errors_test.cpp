@@ -143,10 +143,12 @@ TEST_F(Errors, RunningStats) {
                  "RunningStats: shape must have no negative size, but got [2, -1]");
   EXPECT_REFUSED(ValueError, RunningStats({}, {.dtype = at::kHalf}),
                  "RunningStats: dtype must be float64 or float32, but got float16");
-  EXPECT_REFUSED(ValueError, stats.update(x.t()),
-                 "running_stats_update: x must end in the shape of mean [3], but got shape [3, 2]");
-  EXPECT_REFUSED(ValueError, stats.update(ones({})),
-                 "running_stats_update: x must end in the shape of mean [3], but got shape []");
+  EXPECT_REFUSED(
+      ValueError, stats.update(x.t()),
+      "running_stats_update: x must end in the shape of this object [3], but got shape [3, 2]");
+  EXPECT_REFUSED(
+      ValueError, stats.update(ones({})),
+      "running_stats_update: x must end in the shape of this object [3], but got shape []");
   EXPECT_REFUSED(ValueError, stats.update(elsewhere),
                  "running_stats_update: x must be on the device of mean (cpu), but got meta");
   EXPECT_REFUSED(ValueError, stats.update(x, {}, {"propagate"}),
@@ -154,10 +156,10 @@ TEST_F(Errors, RunningStats) {
                  "got 'propagate'");
   EXPECT_REFUSED(
       ValueError, stats.merge(RunningStats({2})),
-      "running_stats_merge: other_mean must have the shape of mean [3], but got shape [2]");
+      "running_stats_merge: other must have the shape of this object [3], but got shape [2]");
   EXPECT_REFUSED(
       ValueError, stats.normalize(x.t()),
-      "running_stats_normalize: x must end in the shape of mean [3], but got shape [3, 2]");
+      "running_stats_normalize: x must end in the shape of this object [3], but got shape [3, 2]");
   EXPECT_REFUSED(ValueError, stats.normalize(x, {}, {.eps = -1}),
                  "running_stats_normalize: eps must be finite and at least 0, but got -1");
   EXPECT_REFUSED(ValueError, stats.normalize(x, {}, {.clip = -1}),

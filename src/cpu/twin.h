@@ -1,0 +1,105 @@
+// The lane type of a run: two vectors, for two consecutive steps.
+//
+// Their instructions interleave, which hides the latency of a long formula, and adding the two
+// before they join a sum halves its rounding error. What is not per position is the same in both
+// halves, so the compiler keeps one copy of it.
+#pragma once
+
+#include "cpu/lanes.h"
+
+namespace rlguard::cpu::RLGUARD_TARGET {
+
+template <class T>
+struct TwinMask {
+  LaneMask<T> first, second;
+};
+
+template <class T>
+struct Twin {
+  Lanes<T> first, second;
+
+  Twin() = default;
+  HWY_INLINE Twin(Lanes<T> a, Lanes<T> b) : first(a), second(b) {}
+  HWY_INLINE Twin(Lanes<T> both) : first(both), second(both) {}
+  HWY_INLINE explicit Twin(double constant) : first(constant), second(constant) {}
+};
+
+#define RLGUARD_UNARY(Type, name)           \
+  template <class T>                        \
+  HWY_INLINE Type<T> name(Type<T> x) {      \
+    return {name(x.first), name(x.second)}; \
+  }
+RLGUARD_UNARY(Twin, operator-)
+RLGUARD_UNARY(Twin, abs)
+RLGUARD_UNARY(Twin, sqrt)
+RLGUARD_UNARY(Twin, exp)
+RLGUARD_UNARY(Twin, unit_for)
+RLGUARD_UNARY(Twin, exponent_of)
+RLGUARD_UNARY(Twin, power_of_two)
+RLGUARD_UNARY(TwinMask, operator!)
+#undef RLGUARD_UNARY
+
+#define RLGUARD_BINARY(Result, name, Left, Right)              \
+  template <class T>                                           \
+  HWY_INLINE Result<T> name(Left<T> a, Right<T> b) {           \
+    return {name(a.first, b.first), name(a.second, b.second)}; \
+  }
+RLGUARD_BINARY(Twin, operator+, Twin, Twin)
+RLGUARD_BINARY(Twin, operator-, Twin, Twin)
+RLGUARD_BINARY(Twin, operator*, Twin, Twin)
+RLGUARD_BINARY(Twin, operator/, Twin, Twin)
+RLGUARD_BINARY(Twin, min, Twin, Twin)
+RLGUARD_BINARY(Twin, max, Twin, Twin)
+RLGUARD_BINARY(Twin, only, TwinMask, Twin)
+RLGUARD_BINARY(TwinMask, operator<, Twin, Twin)
+RLGUARD_BINARY(TwinMask, operator<=, Twin, Twin)
+RLGUARD_BINARY(TwinMask, operator>, Twin, Twin)
+RLGUARD_BINARY(TwinMask, operator>=, Twin, Twin)
+RLGUARD_BINARY(TwinMask, operator==, Twin, Twin)
+RLGUARD_BINARY(TwinMask, operator&&, TwinMask, TwinMask)
+RLGUARD_BINARY(TwinMask, operator||, TwinMask, TwinMask)
+#undef RLGUARD_BINARY
+
+template <class T>
+HWY_INLINE Twin<T> select(TwinMask<T> mask, Twin<T> yes, Twin<T> no) {
+  return {select(mask.first, yes.first, no.first), select(mask.second, yes.second, no.second)};
+}
+
+template <class T>
+HWY_INLINE bool any(TwinMask<T> mask) {
+  return any(mask.first || mask.second);
+}
+
+template <class To, class T>
+HWY_INLINE Twin<T> round_to(Twin<T> x) {
+  return {round_to<To>(x.first), round_to<To>(x.second)};
+}
+
+HWY_INLINE Twin<double> exp_normal(Twin<double> x) {
+  return {hn::Exp(Tag<double>(), x.first.raw), hn::Exp(Tag<double>(), x.second.raw)};
+}
+
+/// Half the instructions of Highway's Exp, which also serves subnormal results.
+HWY_INLINE Twin<float> exp_normal(Twin<float> x) {
+  using V = Twin<float>;
+  const hn::RebindToUnsigned<Tag<float>> ints;
+  // Adding this rounds to an integer, which is then in the lowest bits.
+  const V rounder(0x1.8p23);
+  const V rounded = x * V(1.4426950408889634) + rounder;
+  const V twos = rounded - rounder;
+  // ln 2 in two parts, the first short enough to multiply exactly.
+  const V r = (x - twos * V(0x1.62e4p-1)) - twos * V(1.4286068203094173e-6);
+  // A fit of (e^r - 1 - r) / r^2 on |r| <= ln(2) / 2, in Estrin's form for a short dependency
+  // chain.
+  const V square = r * r;
+  const V tail = (V(0.499999934) + V(0.166665201) * r) +
+                 square * ((V(0.0416683943) + V(0.00836878062) * r) + square * V(0.00138144648));
+  const V power = V(1) + (r + square * tail);
+  const auto times_twos = [&](Lanes<float> y, Lanes<float> low_bits) HWY_ATTR {
+    const auto exponent = hn::ShiftLeft<23>(hn::BitCast(ints, low_bits.raw));
+    return hn::BitCast(Tag<float>(), hn::Add(hn::BitCast(ints, y.raw), exponent));
+  };
+  return {times_twos(power.first, rounded.first), times_twos(power.second, rounded.second)};
+}
+
+}  // namespace rlguard::cpu::RLGUARD_TARGET

@@ -1,0 +1,2 @@
+// The CUDA back end, unchanged, compiled for the host against the headers in include/.
+#include "cuda/backend.cu"  // NOLINT(bugprone-suspicious-include)

@@ -1,0 +1,39 @@
+# The kernels again, under ASan and UBSan: the CPU ones, and the CUDA ones on the emulator. They go
+# through the same suites as the library's own, which are linked in as they are.
+set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+# Null and size checks on each inlined reference double the build, and find nothing that ASan misses.
+set(sanitized ${sanitizers} -fno-sanitize=null,object-size,vptr,pointer-overflow
+    -fno-sanitize-address-use-after-scope -O1)
+
+add_executable(rlguard_sanitized emulator_test.cpp half_test.cpp launch_count_test.cpp subjects.cpp)
+rlguard_test_settings(rlguard_sanitized)
+target_include_directories(rlguard_sanitized PRIVATE ..)
+target_link_libraries(rlguard_sanitized PRIVATE rlguard_suites GTest::gtest_main)
+target_link_options(rlguard_sanitized PRIVATE ${sanitizers})
+
+# Instruction sets that this machine cannot run would only be compiled.
+set(targets ${RLGUARD_CPU_TARGETS})
+if(EXISTS /proc/cpuinfo)
+  file(STRINGS /proc/cpuinfo has_avx512 REGEX avx512vl LIMIT_COUNT 1)
+  if(NOT has_avx512)
+    list(REMOVE_ITEM targets avx512)
+  endif()
+endif()
+rlguard_add_cpu_kernels(rlguard_sanitized TARGETS ${targets} OPTIONS ${sanitized})
+
+rlguard_add_part(rlguard_sanitized emulator SOURCES ../emulator/emulator.cpp OPTIONS -O2 -fcf-protection=none)
+rlguard_add_part(rlguard_sanitized cuda SOURCES ../emulator/cuda_backend.cpp OPTIONS ${sanitized} -Wno-unknown-pragmas)
+target_include_directories(rlguard_sanitized_emulator PRIVATE ..)
+target_include_directories(rlguard_sanitized_cuda BEFORE PRIVATE .. ../emulator/include)
+target_link_libraries(rlguard_sanitized_cuda PRIVATE rlguard_torch_core)
+
+function(rlguard_add_sanitized_tests name filter)
+  add_test(NAME ${name} COMMAND rlguard_sanitized --gtest_brief=1 "--gtest_filter=${filter}")
+  # Torch leaks at exit on purpose. Fresh memory is filled, so that unwritten scratch shows.
+  set_tests_properties(${name} PROPERTIES LABELS sanitized ENVIRONMENT
+    "ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:max_malloc_fill_size=1048576:malloc_context_size=2;OMP_WAIT_POLICY=PASSIVE")
+endfunction()
+
+rlguard_add_sanitized_tests(sanitized_kernels "-*/on_*:*_on_*")
+rlguard_add_sanitized_tests(sanitized_cpu "*on_sanitized_*")
+rlguard_add_sanitized_tests(emulated_cuda "*on_emulated_cuda")
