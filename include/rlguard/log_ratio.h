@@ -7,6 +7,7 @@ namespace rlguard {
 struct LogRatioOptions {
   std::optional<double> clamp = 20.0;  ///< `std::nullopt`: no clamp.
   std::string on_nonfinite = "skip";
+  Offsets offsets = std::nullopt;
 };
 
 /// `log_p - log_q` within +-clamp, and 0 where not used. Differentiable in both.

@@ -9,6 +9,7 @@ namespace rlguard {
 struct L2NormalizeOptions {
   int64_t dim = -1;
   std::string on_nonfinite = "skip";
+  Offsets offsets = std::nullopt;
 };
 
 /// Unit vectors along `dim`, in the dtype of `x`. A zero vector gives 0, with zero gradient.
@@ -29,6 +30,7 @@ struct WhitenOptions {
   double correction = 1;
   bool center = true;  ///< False adds the mean back.
   std::string on_nonfinite = "skip";
+  Offsets offsets = std::nullopt;
 };
 
 /// `(x - mean) / sqrt(var + eps)` over the used positions. Differentiable.

@@ -8,6 +8,7 @@ struct StatsOptions {
   std::optional<int64_t> dim = std::nullopt;  ///< `std::nullopt`: over all positions.
   double correction = 1;
   std::string on_nonfinite = "skip";
+  Offsets offsets = std::nullopt;
 };
 
 /// Every field is 0 where nothing was used. `sum`, `mean`, `var` and `std` are differentiable.
@@ -29,6 +30,7 @@ RLGUARD_API Stats masked_stats(const at::Tensor& x, const Mask& mask = {},
 struct MeanOptions {
   std::optional<int64_t> dim = std::nullopt;  ///< `std::nullopt`: over all positions.
   std::string on_nonfinite = "skip";
+  Offsets offsets = std::nullopt;
 };
 
 /// The mean of the used positions, or 0 if there is none. Differentiable.

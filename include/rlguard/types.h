@@ -17,6 +17,10 @@ namespace rlguard {
 /// size 1 broadcast. `{}` or an undefined tensor keeps everything.
 using Mask = std::optional<at::Tensor>;
 
+/// Packs rows of different lengths: the data is then flat, and row r is positions `offsets[r]` to
+/// `offsets[r + 1] - 1`. Integers that rise from 0 to the number of positions.
+using Offsets = std::optional<at::Tensor>;
+
 /// A plain number, or a tensor that is read on the device. Empty by default.
 class NumberOrTensor {
  public:
