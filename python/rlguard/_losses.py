@@ -48,8 +48,8 @@ def policy_loss(
     """The clipped PPO objective. Only ``log_probs`` gets a gradient.
 
     ``advantages`` and ``weights`` hold a value per token or per row. ``reduction`` is
-    ``"token_mean"`` (the default), ``"seq_mean_token_mean"``, ``"seq_mean_token_sum"``, ``"sum"`` or
-    ``"none"``, and ``denominator`` replaces its count of tokens or rows. The metrics are
+    ``"token_mean"`` (the default), ``"seq_mean_token_mean"``, ``"seq_mean_token_sum"``, ``"sum"``
+    or ``"none"``, and ``denominator`` replaces its count of tokens or rows. The metrics are
     ``pg_clipfrac``, ``pg_clipfrac_lower`` and ``ppo_kl``.
     """
     return _loss(

@@ -86,12 +86,13 @@ class Worker {
     } else {
       settled = finish(rows);
     }
+    if (work_.schedule.bundled_length() > 0) return settled.remaps;
     write_row(launch_.row_used, rows, panel_.used);
     int64_t empty = rows.count - static_cast<int64_t>(settled.live_rows);
     for (int slot = 0; launch_.geometry.offsets != nullptr && slot < rows.count; ++slot) {
       empty -= launch_.geometry.span(rows.first + slot).length == 0 ? 1 : 0;
     }
-    if (work_.schedule.bundled_length() == 0) tally_.words[kernels::kEmptyRows] += empty;
+    tally_.words[kernels::kEmptyRows] += empty;
     return settled.remaps;
   }
 
@@ -156,12 +157,13 @@ class Driver {
               target,
               toolkit,
               formula_,
-              formula_.passes(launch),
-              Schedule(launch_, toolkit.lanes, Schedule::bundle(launch_))},
+              Schedule(launch_, toolkit.lanes, Schedule::bundle(launch_)),
+              takes_over_dropping(launch_, launch),
+              formula_.passes(launch_)},
         schedule_(work_.schedule),
         services_(services),
         pool_(launch.pooled ? formula_.pool_fields : 0, schedule_.panels()) {
-    if (launch.pooled && work_.passes.maps_late && launch.policy == math::Policy::kSkipRow) {
+    if (launch.pooled && work_.passes.maps_late && launch_.policy == math::Policy::kSkipRow) {
       dropped_.resize(launch.geometry.rows);
     }
   }
@@ -173,6 +175,14 @@ class Driver {
   }
 
  private:
+  /// If rows were bundled, the sweeper drops the flawed ones and the formula sees none.
+  static bool takes_over_dropping(Launch& bundled, const Launch& given) {
+    if (bundled.geometry.rows == given.geometry.rows || given.policy != math::Policy::kSkipRow)
+      return false;
+    bundled.policy = math::Policy::kSkip;
+    return true;
+  }
+
   /// Calls `body(worker, task)` for each task, on all threads.
   template <class Body>
   void share_out(int64_t tasks, Body body) {

@@ -77,20 +77,14 @@ void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns recor
 template <class T>
 void Sweeper<T>::visit(Pass pass, Window window, Tile<T>& tile, Columns records,
                        const Orders<T>& orders) {
-  const int lanes = work_.toolkit.lanes;
+  const int bundled = work_.schedule.bundled_length();
   tile.keep = read_keep(window, pass, tile.slot, orders);
-
-  // Padding at the end of a row is not even read.
-  Window kept = window;
-  if (!tile.across) {
-    kept.padded = (kept_extent(tile.keep, window.padded) + 2 * lanes - 1) & (-2 * lanes);
-    kept.count = std::min(window.count, kept.padded);
-  }
-  tile.strips = tile.across ? window.padded / lanes : 1;
-  tile.steps = tile.across ? even(window.lines) : kept.padded / lanes;
-  tile.untrimmed_steps = tile.across ? tile.steps : window.padded / lanes;
-  tile.pitch = tile.across ? window.padded : lanes;
+  Window kept = fit(window, tile);
   for (int k = 0; k < work_.formula.inputs; ++k) tile.inputs[k] = read_input(k, kept);
+  if (work_.drops_in_tiles) {
+    drop_flawed_rows(pass, window, kept, tile);
+    kept = fit(window, tile);
+  }
   for (int k = 0; tile.maps && k < work_.formula.outputs; ++k) {
     const Operand& output = launch_.outputs[k];
     tile.outputs[k] = is_direct(output, window, kernels::kDTypeOf<T>)
@@ -101,18 +95,13 @@ void Sweeper<T>::visit(Pass pass, Window window, Tile<T>& tile, Columns records,
   work_.formula.visit(launch_, tile, records, orders);
 
   const uint8_t* used = tile.keep;
-  if (tile.flawed && (launch_.health != nullptr || launch_.valid.present())) {
-    int64_t faults[math::kFaultKinds] = {};
-    work_.toolkit.diagnose(tile, work_.formula, buffers_.used, faults);
-    std::fill(buffers_.used + kept.count, buffers_.used + window.count, 0);
-    used = buffers_.used;
-    if (pass == Pass::kFirst) report_faults(kept, tile, faults);
-  }
-  if (pass == Pass::kLate)
+  if (tile.flawed && (launch_.health != nullptr || launch_.valid.present()))
+    used = diagnose(pass, window, kept, tile);
+  if (pass == Pass::kLate) {
     tally_.words[kernels::kSaturated] += static_cast<int64_t>(tile.saturated);
-  if (pass == Pass::kFirst && work_.schedule.bundled_length() > 0 && launch_.health != nullptr) {
-    tally_.words[kernels::kEmptyRows] +=
-        count_empty_rows(used, window.count, work_.schedule.bundled_length());
+  }
+  if (pass == Pass::kFirst && bundled > 0 && launch_.health != nullptr) {
+    tally_.words[kernels::kEmptyRows] += count_empty_rows(used, window.count, bundled);
   }
   if (!tile.maps) return;
   for (int k = 0; k < work_.formula.outputs; ++k) {
@@ -130,6 +119,56 @@ void Sweeper<T>::visit(Pass pass, Window window, Tile<T>& tile, Columns records,
     work_.target.write_mask(line(launch_.valid, window, number), window.count,
                             used + int64_t{number} * window.padded);
   }
+}
+
+/// Sets the tile's sizes, and gives the window without the padding at the end of a row, which is
+/// then not even read.
+template <class T>
+auto Sweeper<T>::fit(const Window& window, Tile<T>& tile) const -> Window {
+  const int lanes = work_.toolkit.lanes;
+  Window kept = window;
+  if (!tile.across) {
+    kept.padded = (kept_extent(tile.keep, window.padded) + 2 * lanes - 1) & (-2 * lanes);
+    kept.count = std::min(window.count, kept.padded);
+  }
+  tile.strips = tile.across ? window.padded / lanes : 1;
+  tile.steps = tile.across ? even(window.lines) : kept.padded / lanes;
+  tile.untrimmed_steps = tile.across ? tile.steps : window.padded / lanes;
+  tile.pitch = tile.across ? window.padded : lanes;
+  return kept;
+}
+
+/// Gives the bytes of the used positions. The first pass reports the bad ones.
+template <class T>
+const uint8_t* Sweeper<T>::diagnose(Pass pass, const Window& window, const Window& kept,
+                                    const Tile<T>& tile) {
+  int64_t faults[math::kFaultKinds] = {};
+  work_.toolkit.diagnose(tile, work_.formula, buffers_.used, faults);
+  std::fill(buffers_.used + kept.count, buffers_.used + window.count, 0);
+  if (pass == Pass::kFirst && launch_.health != nullptr) report_faults(kept, tile, faults);
+  return buffers_.used;
+}
+
+/// "skip_row" for bundled rows: each lies whole in a tile, so it can be masked out beforehand.
+template <class T>
+void Sweeper<T>::drop_flawed_rows(Pass pass, const Window& window, const Window& kept,
+                                  Tile<T>& tile) {
+  const int length = work_.schedule.bundled_length();
+  const uint8_t* used = diagnose(pass, window, kept, tile);
+  const auto count = [&](const uint8_t* row) { return length - std::count(row, row + length, 0); };
+  for (int begin = 0; begin < window.count; begin += length) {
+    const int64_t row_kept = count(tile.keep + begin);
+    const bool flawed = count(used + begin) < row_kept;
+    if (flawed && pass == Pass::kFirst) tally_.words[kernels::kKept] += row_kept;
+    for (int i = begin; i < begin + length; ++i) buffers_.keep[i] = flawed ? 0 : used[i];
+    if (!launch_.row_used.present()) continue;
+    const T row_used = flawed ? 0 : row_kept;
+    const int64_t row = (window.position + begin) / length;
+    work_.toolkit.write(line_at(launch_.row_used, row * launch_.row_used.strides.rows[0], 1), 1,
+                        &row_used);
+  }
+  std::fill(buffers_.keep + window.count, buffers_.keep + window.padded, 0);
+  tile.keep = buffers_.keep;
 }
 
 template <class T>

@@ -25,8 +25,9 @@ struct Work {
   const Target& target;
   const Toolkit<T>& toolkit;
   const Routines<T>& formula;
-  kernels::Passes passes;
   Schedule schedule;
+  bool drops_in_tiles;  ///< "skip_row" on bundled rows; the launch then says "skip".
+  kernels::Passes passes;
 };
 
 enum class Pass : uint8_t {
@@ -63,6 +64,9 @@ class Sweeper {
   };
 
   void visit(Pass pass, Window window, Tile<T>& tile, Columns records, const Orders<T>& orders);
+  Window fit(const Window& window, Tile<T>& tile) const;
+  const uint8_t* diagnose(Pass pass, const Window& window, const Window& kept, const Tile<T>& tile);
+  void drop_flawed_rows(Pass pass, const Window& window, const Window& kept, Tile<T>& tile);
   Line line(const kernels::Operand& operand, const Window& window, int number) const;
   bool is_direct(const kernels::Operand& operand, const Window& window, DType dtype) const;
   const uint8_t* read_keep(const Window& window, Pass pass, int slot, const Orders<T>& orders);

@@ -36,7 +36,8 @@ struct Job {
   bool float64 = false;
   int64_t dim = -1;  ///< Not negative, or -1 for the last.
   bool pooled = false;
-  /// Set if the results would be the same with rows of any other length, but for "skip_row".
+  /// Set if the results would be the same with rows of any other length, but for what
+  /// "skip_row" drops. Only then may there be a `row_used`.
   bool by_position = false;
   at::Tensor mask;
   c10::SmallVector<Input, kernels::kMaxInputs> inputs;

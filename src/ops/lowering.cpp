@@ -139,7 +139,7 @@ bool lower(const Job& job, kernels::Launch& launch) {
   launch.float64 = job.float64;
   launch.pooled = job.pooled;
   launch.policy = job.guard.policy;
-  launch.by_position = job.by_position && launch.policy != math::Policy::kSkipRow;
+  launch.by_position = job.by_position;
 
   Lowering lowering(job);
   const auto add_inputs = [&](const auto& inputs, Lowering::Level level, kernels::Operand* to) {

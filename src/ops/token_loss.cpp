@@ -68,7 +68,7 @@ Tensors LossJob::add_results(int metrics) {
     job_.outputs = {value};
     job_.valid = per_position(data, at::kBool);
   }
-  job_.by_position = !needs_row_counts() && reduction_.divisor != Reduction::kRows;
+  job_.by_position = !reduction_.row_means && reduction_.divisor != Reduction::kRows;
   if (needs_row_counts()) job_.row_used = per_row(job_, dtype);
   job_.row_outputs = {per_token ? at::Tensor() : value, divisor};
   for (int k = 0; k < metrics; ++k) job_.row_outputs.push_back(means[k]);
