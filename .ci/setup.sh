@@ -74,6 +74,15 @@ need_torch() {
   TORCH_ROOT=$(torch_site "$VENV_PYTHON")/torch
 }
 
+# verl and TRL, for comparisons. Their own requirements would replace torch and transformers.
+need_peers() {
+  pip_install numpy transformers
+  "$VENV_PYTHON" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+    fail "the comparisons with verl and TRL need Python 3.11 or newer. Name one in PYTHON, and remove $VENV."
+  # verl declares an upper bound on Python, but is pure Python.
+  pip_install --no-deps --no-compile --ignore-requires-python --requirement tests/requirements-peers.txt
+}
+
 need_cmake() {
   [[ ! -d $VENV/bin ]] || export PATH=$VENV/bin:$PATH
   local version

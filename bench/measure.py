@@ -9,7 +9,7 @@ from torch import Tensor
 
 from data import Data, Layout
 from fairness import check_agreement, check_vectorised
-from operations import Arguments, Formula, Operation
+from operations import VERL, Arguments, Formula, Operation
 from timing import Timer, Timing
 from workloads import Sweep, Workload
 
@@ -66,10 +66,11 @@ def _exact_results(operation: Operation, layout: Layout, device: torch.device) -
 
 
 def _compiled_sides(workload: Workload, arguments: Arguments, timer: Timer) -> dict[str, Side]:
-    """Inductor's CPU code is slow to load a bool mask, so it also gets a float one, for free."""
+    """Inductor's CPU code is slow to load a bool mask, so a second column gives it a float one."""
     operation = workload.operation
     inputs = {COMPILED: arguments}
-    if any(isinstance(a, Tensor) and a.dtype == torch.bool for a in arguments):
+    has_bool = any(isinstance(a, Tensor) and a.dtype == torch.bool for a in arguments)
+    if has_bool and timer.device.type == "cpu":
         float_mask = replace(workload.layout, mask_dtype=torch.float32)
         inputs[COMPILED_FLOAT_MASK] = operation.inputs(Data(float_mask, timer.device))
 
@@ -94,12 +95,13 @@ def _fastest(calls: list[Side], timer: Timer) -> Side:
 
 
 def _judge(workload: Workload, timings: dict[str, Timing]) -> list[Target]:
+    """Only sides that were given the same inputs as rlguard are judged."""
     targets = []
-    if (least := workload.speedup_over_compile) is not None:
-        for side in (COMPILED, COMPILED_FLOAT_MASK):
-            if side in timings:
-                speedup = timings[side].median / timings[RLGUARD].median
-                targets.append(Target(side, least, speedup, speedup >= least))
+    speedups = {COMPILED: workload.speedup_over_compile, VERL: workload.speedup_over_verl}
+    for side, least in speedups.items():
+        if least is not None and side in timings:
+            speedup = timings[side].median / timings[RLGUARD].median
+            targets.append(Target(side, least, speedup, speedup >= least))
     if (most := workload.slowdown_from_floor) is not None:
         slowdown = timings[RLGUARD].median / timings[FLOOR].median
         targets.append(Target(FLOOR, most, slowdown, slowdown <= most))
@@ -111,11 +113,15 @@ def compare_sides(workload: Workload, timer: Timer) -> Comparison:
     arguments = operation.inputs(Data(workload.layout, timer.device))
     formulas = {RLGUARD: operation.guarded, EAGER: operation.textbook, **operation.peers}
     sides = {side: _bind(operation, formula, arguments) for side, formula in formulas.items()}
-    sides |= _compiled_sides(workload, arguments, timer)
+    if operation.compiled:
+        sides |= _compiled_sides(workload, arguments, timer)
 
     exact = _exact_results(operation, workload.layout, timer.device)
     for side, call in sides.items():
-        check_agreement(f"{workload}: {side}", call(), exact)
+        results = call()
+        if operation.peers_leave_padding and side in operation.peers:
+            results = tuple(result * arguments[-1] for result in results)
+        check_agreement(f"{workload}: {side}", results, exact)
     timings = timer.measure({**sides, FLOOR: partial(operation.floor, *arguments)})
     return Comparison(str(workload), timings, _judge(workload, timings))
 

@@ -16,6 +16,7 @@ class Workload:
     operation: Operation
     layout: Layout
     speedup_over_compile: float | None = None  # A target: at least this.
+    speedup_over_verl: float | None = None  # Likewise, where verl is installed.
     slowdown_from_floor: float | None = None  # A target: at most this.
 
     def __str__(self) -> str:
@@ -36,11 +37,24 @@ class Sweep:
 TOKENS = Layout((512, 8192))
 ROWS = replace(TOKENS, dim=-1)
 COLUMNS = replace(TOKENS, dim=0)
+VERL_TOKENS = replace(TOKENS, mask_dtype=torch.int64)  # As verl holds it; its GAE refuses bool.
 LOGITS = Layout((64, 151_936))
 
 WORKLOADS = [
     Workload(ops.PPO, TOKENS, speedup_over_compile=2),
     Workload(ops.PPO, Layout((8, 1024))),
+    Workload(ops.GSPO, TOKENS, speedup_over_compile=2),
+    Workload(ops.CISPO, TOKENS, speedup_over_compile=2),
+    Workload(ops.SAPO, TOKENS, speedup_over_compile=2),
+    Workload(ops.GMPO, TOKENS, speedup_over_compile=2),
+    Workload(ops.REINFORCE, TOKENS, speedup_over_compile=2),
+    Workload(ops.K3, TOKENS, speedup_over_compile=2),
+    Workload(ops.VALUE_LOSS, TOKENS, speedup_over_compile=2),
+    Workload(ops.AGGREGATE, TOKENS, speedup_over_compile=2),
+    Workload(ops.GAE, VERL_TOKENS, speedup_over_verl=50),
+    Workload(ops.ROLLOUT_METRICS, TOKENS, speedup_over_verl=10),
+    Workload(ops.ROLLOUT_METRICS, VERL_TOKENS, speedup_over_verl=10),
+    Workload(ops.ROLLOUT_CORRECTION, VERL_TOKENS),
     Workload(ops.MASKED_STATS, TOKENS, speedup_over_compile=4),
     Workload(ops.MASKED_MEAN, TOKENS),
     Workload(ops.WHITEN, TOKENS),

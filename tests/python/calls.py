@@ -16,6 +16,7 @@ class Batch:
     mask: torch.Tensor
     rows: torch.Tensor  # A positive value for each row.
     ids: torch.Tensor
+    offsets: torch.Tensor  # Cuts the flattened data into as many rows, the first of them empty.
     stats: rlguard.RunningStats
 
     @staticmethod
@@ -28,7 +29,10 @@ class Batch:
         x = randn(*shape)
         mask = torch.rand(shape, device=device) > 0.2
         ids = torch.randint(3, shape, device=device)
-        return Batch(x, x + 0.3 * randn(*shape), mask, randn(shape[0]).abs() + 0.5, ids, stats)
+        y, rows = x + 0.3 * randn(*shape), randn(shape[0]).abs() + 0.5
+        offsets = torch.arange(shape[0] + 1, device=device) * shape[1]
+        offsets[1] = 0
+        return Batch(x, y, mask, rows, ids, offsets, stats)
 
     def tracking(self, names):
         fresh = {name: getattr(self, name).detach().clone().requires_grad_() for name in names}
@@ -40,6 +44,20 @@ class Call:
     name: str
     run: Callable
     differentiable: tuple[str, ...] = ("x",)
+    surrogate: bool = False  # The gradient is by design not the value's; the parity tests check it.
+
+
+def policy(kind, **options):
+    """Advantages are constant along a row, where GSPO's gradient is the true one."""
+    return lambda b: rlguard.policy_loss(b.x, b.y, b.rows - 1, b.mask, kind=kind, **options)
+
+
+def packed(function, *names, **options):
+    def run(b):
+        flat = [getattr(b, name).flatten() for name in (*names, "mask")]
+        return function(*flat, offsets=b.offsets, **options)
+
+    return run
 
 
 CALLS = [
@@ -68,6 +86,37 @@ CALLS = [
             b.x, b.y, b.y, b.mask, reduction="seq-mean-token-mean", denominator=b.mask.sum()
         ),
     ),
+    Call("gspo", policy("gspo")),
+    Call("cispo", policy("cispo"), surrogate=True),
+    Call("sapo", policy("sapo", reduction="none")),
+    Call("gmpo", policy("gmpo")),
+    Call("reinforce", lambda b: rlguard.policy_loss(b.x, None, b.y, b.mask, kind="reinforce")),
+    Call("k3", lambda b: rlguard.kl_estimate(b.x, b.y, b.mask, cap=0.1, reduction="none")),
+    Call("k1+", lambda b: rlguard.kl_estimate(b.x, b.y, b.mask, kind="k1+"), surrogate=True),
+    Call("value_loss", lambda b: rlguard.value_loss(b.x, b.y, b.y * 2, b.mask, clip=0.2)),
+    Call("aggregate", lambda b: rlguard.aggregate(b.x, b.mask, reduction="seq_mean_token_sum")),
+    Call("screen", lambda b: rlguard.screen([b.x, b.y.log(), b.rows], b.mask), ()),
+    Call("log1mexp", lambda b: rlguard.log1mexp(-b.x.exp(), b.mask)),
+    Call(
+        "tanh_normal",
+        lambda b: rlguard.tanh_normal_log_prob(b.x, b.y, b.rows[:, None], b.mask),
+        ("x", "y", "rows"),
+    ),
+    Call("gae", lambda b: rlguard.gae(b.x, b.y, b.mask, lam=0.9, bootstrap=b.rows), ()),
+    Call("returns", lambda b: rlguard.discounted_returns(b.x, done=b.ids == 0, dim=0), ()),
+    Call("vtrace", lambda b: rlguard.vtrace(b.x, b.y, b.y, b.x, b.mask, next_values=b.x), ()),
+    Call(
+        "correction",
+        lambda b: rlguard.rollout_correction(
+            b.x, b.y, b.mask, normalize=True, reject={"seq_mean_k1": (0.9, 1.2)}, veto=0.6
+        ),
+        (),
+    ),
+    Call("drift", lambda b: rlguard.rollout_metrics(b.x, b.y, b.mask, veto=0.6), ()),
+    Call("packed_stats", packed(rlguard.masked_stats, "x", dim=-1)),
+    Call("packed_gmpo", packed(rlguard.policy_loss, "x", "y", "y", kind="gmpo")),
+    Call("packed_gae", packed(rlguard.gae, "x", "y", gamma=0.9), ()),
+    Call("packed_correction", packed(rlguard.rollout_correction, "x", "y", level="sequence"), ()),
 ]
 
 
@@ -77,6 +126,7 @@ def parametrize(calls):
 
 each_call = parametrize(CALLS)
 each_differentiable_call = parametrize([call for call in CALLS if call.differentiable])
+each_true_gradient = parametrize([c for c in CALLS if c.differentiable and not c.surrogate])
 
 
 def tensors_of(result):

@@ -5,7 +5,15 @@ import dataclasses
 import pytest
 import torch
 import torch.utils.checkpoint
-from calls import CALLS, Batch, each_call, each_differentiable_call, tensors_of, with_gradients
+from calls import (
+    CALLS,
+    Batch,
+    each_call,
+    each_differentiable_call,
+    each_true_gradient,
+    tensors_of,
+    with_gradients,
+)
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -32,7 +40,7 @@ def change_state(batch):
     rlguard.normc_(batch.y)
 
 
-@each_differentiable_call
+@each_true_gradient
 def test_gradcheck(call, device):
     batch = Batch.draw(device, dtype=torch.float64).tracking(call.differentiable)
 
