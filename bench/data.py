@@ -67,7 +67,7 @@ class Data:
         if time_major:
             mask = mask.T.contiguous()
         if self._reference:
-            return (mask & ~self._is_nan).to(self._device)
+            return (mask & ~self._is_nan).to(self._device, self.layout.mask_dtype)
         return mask.to(self._device, self.layout.mask_dtype)
 
     def _uniform(self) -> Tensor:

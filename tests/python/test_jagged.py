@@ -108,6 +108,7 @@ def with_gaps():
             lambda: rlguard.kl_estimate(ROWS, jagged(FLAT, [0, 3, 6])),
             "kl_estimate: ref_log_probs must",
         ),
+        (lambda: rlguard.whiten(FLAT, ROWS), "whiten: mask must"),
         (lambda: rlguard.pearson(ROWS, ROWS), "pearson: x must"),
     ],
 )
