@@ -10,21 +10,35 @@ function(rlguard_test_settings target)
 endfunction()
 
 # These loop over every element of every result.
-set(per_element_sources cpp/laws/harness.cpp cpp/laws/oracle.cpp cpp/laws/references.cpp)
+set(per_element_sources
+  cpp/laws/density_references.cpp
+  cpp/laws/harness.cpp
+  cpp/laws/loss_references.cpp
+  cpp/laws/oracle.cpp
+  cpp/laws/references.cpp
+  cpp/laws/rollout_references.cpp
+  cpp/laws/scan_references.cpp)
 set_source_files_properties(${per_element_sources} PROPERTIES COMPILE_OPTIONS -O1)
 
 # Everything that runs on each subject. A program links this and defines subjects().
 add_library(rlguard_suites OBJECT
   ${per_element_sources}
+  cpp/families/advantages_test.cpp
+  cpp/families/densities_test.cpp
   cpp/families/losses_test.cpp
   cpp/families/normalize_test.cpp
+  cpp/families/rollout_test.cpp
   cpp/families/statistics_test.cpp
+  cpp/families/step_losses_test.cpp
   cpp/families/temperature_test.cpp
   cpp/laws/guards_test.cpp
   cpp/laws/inputs_test.cpp
   cpp/laws/operator_test.cpp
+  cpp/laws/packed_test.cpp
   cpp/laws/range_test.cpp
+  cpp/laws/step_table.cpp
   cpp/laws/table.cpp
+  cpp/laws/variations_test.cpp
   cpp/support/tensors.cpp)
 rlguard_test_settings(rlguard_suites)
 
@@ -53,4 +67,6 @@ rlguard_add_tests(huge "Huge*on_cpu_*")
 set_tests_properties(cuda PROPERTIES SKIP_REGULAR_EXPRESSION "CUDA cannot run")
 set_tests_properties(huge PROPERTIES LABELS slow)
 
-add_subdirectory(kernels)
+if(TARGET rlguard)
+  add_subdirectory(kernels)
+endif()

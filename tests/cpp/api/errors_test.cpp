@@ -182,7 +182,8 @@ TEST_F(Errors, PolicyLoss) {
                  "policy_loss: weights must hold a value for each token or each row of log_probs "
                  "[2, 3], but got shape [2, 3, 1]");
   EXPECT_REFUSED(ValueError, loss({.kind = "trpo"}),
-                 "policy_loss: kind must be one of 'ppo', but got 'trpo'");
+                 "policy_loss: kind must be one of 'ppo', 'gspo', 'cispo', 'sapo', 'gmpo', "
+                 "'reinforce', but got 'trpo'");
   EXPECT_REFUSED(ValueError, loss({.clip_low = -0.1}),
                  "policy_loss: clip_low must be at least 0, but got -0.1");
   EXPECT_REFUSED(ValueError, loss({.clip_high = kNan}),
@@ -208,6 +209,123 @@ TEST_F(Errors, PolicyLoss) {
   EXPECT_REFUSED(ValueError, loss({.reduction = "none", .denominator = ones({})}),
                  "policy_loss: denominator must go with a reduction that divides by a count, but "
                  "got reduction 'none'");
+}
+
+TEST_F(Errors, OtherLosses) {
+  const auto loss = [&](const PolicyLossOptions& options) { policy_loss(x, x, x, {}, options); };
+  EXPECT_REFUSED(ValueError, loss({.kind = "cispo", .dual_clip = 3}),
+                 "policy_loss: dual_clip must go with kind 'ppo' or 'gspo', but got kind 'cispo'");
+  EXPECT_REFUSED(ValueError, loss({.kind = "sapo", .tau_pos = 0}),
+                 "policy_loss: tau_pos must be from 0.001 to 50, but got 0");
+  EXPECT_REFUSED(ValueError, loss({.kind = "sapo", .tau_neg = 51}),
+                 "policy_loss: tau_neg must be from 0.001 to 50, but got 51");
+  EXPECT_REFUSED(
+      ValueError, kl_estimate(x, x, {}, {.kind = "full"}),
+      "kl_estimate: kind must be one of 'k1', 'abs', 'k2', 'k3', 'kl', 'mse', 'low_var_kl', 'k1+', "
+      "'abs+', 'k2+', 'k3+', 'kl+', 'mse+', 'low_var_kl+', but got 'full'");
+  EXPECT_REFUSED(ValueError, kl_estimate(x, x, {}, {.cap = 0}),
+                 "kl_estimate: cap must be greater than 0, but got 0");
+  EXPECT_REFUSED(ValueError, kl_estimate(x, x, {}, {.clamp = 81}),
+                 "kl_estimate: clamp must be greater than 0 and at most 80, but got 81");
+  EXPECT_REFUSED(
+      ValueError, kl_estimate(x, x.t()),
+      "kl_estimate: ref_log_probs must have the shape of log_probs [2, 3], but got shape [3, 2]");
+  EXPECT_REFUSED(ValueError, value_loss(x, x, x, {}, {.clip = -1}),
+                 "value_loss: clip must be at least 0, but got -1");
+  EXPECT_REFUSED(ValueError, value_loss(x, x, ones({2})),
+                 "value_loss: returns must have the shape of values [2, 3], but got shape [2]");
+}
+
+TEST_F(Errors, Advantages) {
+  const auto trace = [&](const VtraceOptions& options) { vtrace(x, x, x, x, {}, options); };
+  EXPECT_REFUSED(ValueError, gae(x, ones({2, 4})),
+                 "gae: values must have the shape of rewards [2, 3], but got shape [2, 4]");
+  EXPECT_REFUSED(ValueError, gae(x, x, {}, {.lam = kNan}),
+                 "gae: lam must be from 0 to 1, but got nan");
+  EXPECT_REFUSED(ValueError, gae(x, x, {}, {.done = ones({2})}),
+                 "gae: done must have the shape of rewards [2, 3], but got shape [2]");
+  EXPECT_REFUSED(
+      ValueError, gae(x, x, {}, {.bootstrap = ones({2}), .dim = 0}),
+      "gae: bootstrap must hold one value for each row of rewards [2, 3], but got shape [2]");
+  EXPECT_REFUSED(ValueError, gae(x, x, {}, {.next_values = x, .bootstrap = ones({2})}),
+                 "gae: bootstrap must be left out when there are next_values, but got both");
+  EXPECT_REFUSED(ValueError, discounted_returns(x, {}, {.gamma = 1.5}),
+                 "discounted_returns: gamma must be from 0 to 1, but got 1.5");
+  EXPECT_REFUSED(ValueError, discounted_returns(x, {}, {.dim = 2}),
+                 "discounted_returns: dim must be from -2 to 1 for rewards [2, 3], but got 2");
+  EXPECT_REFUSED(ValueError, trace({.rho_bar = -1}),
+                 "vtrace: rho_bar must be at least 0, but got -1");
+  EXPECT_REFUSED(ValueError, trace({.c_bar = 2}), "vtrace: c_bar must be from 0 to 1, but got 2");
+  EXPECT_REFUSED(ValueError, trace({.rho_pg_bar = -1}),
+                 "vtrace: rho_pg_bar must be at least 0, but got -1");
+  EXPECT_REFUSED(ValueError, trace({.clamp = 21}),
+                 "vtrace: clamp must be greater than 0 and at most 20, but got 21");
+}
+
+TEST_F(Errors, Rollout) {
+  const auto correct = [&](const RolloutCorrectionOptions& options) {
+    rollout_correction(x, x, {}, options);
+  };
+  const auto reject = [&](const RejectionRule& rule) { correct({.reject = {rule}}); };
+  EXPECT_REFUSED(ValueError, correct({.level = "row"}),
+                 "rollout_correction: level must be one of 'token', 'sequence', but got 'row'");
+  EXPECT_REFUSED(ValueError, correct({.cap = 0}),
+                 "rollout_correction: cap must be greater than 0, but got 0");
+  EXPECT_REFUSED(
+      ValueError, correct({.floor = 3}),
+      "rollout_correction: floor and cap must have 0 <= low <= high, but got low 3 and high 2");
+  EXPECT_REFUSED(ValueError, correct({.band = std::pair(2.0, 1.0)}),
+                 "rollout_correction: band must have 0 <= low <= high, but got low 2 and high 1");
+  EXPECT_REFUSED(ValueError, reject({"seq_max_k1", 2}),
+                 "rollout_correction: reject must be one of 'token_k1', 'token_k2', 'token_k3', "
+                 "'seq_sum_k1', 'seq_sum_k2', 'seq_sum_k3', 'seq_mean_k1', 'seq_mean_k2', "
+                 "'seq_mean_k3', 'seq_max_k2', 'seq_max_k3', but got 'seq_max_k1'");
+  EXPECT_REFUSED(
+      ValueError, reject({"token_k2", 2, 1}),
+      "rollout_correction: reject['token_k2'] must be one threshold, but got a low and a high");
+  EXPECT_REFUSED(ValueError, reject({"token_k1", 0.5}),
+                 "rollout_correction: reject['token_k1'] must have 0 <= low <= high, but got low 2 "
+                 "and high 0.5");
+  EXPECT_REFUSED(ValueError, rollout_metrics(x, x, {}, {.veto = 0}),
+                 "rollout_metrics: veto must be finite and greater than 0, but got 0");
+  EXPECT_REFUSED(ValueError, rollout_metrics(x, x, {}, {.clamp = 31}),
+                 "rollout_metrics: clamp must be greater than 0 and at most 30, but got 31");
+}
+
+TEST_F(Errors, DensitiesAndScreening) {
+  EXPECT_REFUSED(
+      ValueError, tanh_normal_log_prob(x, x, ones({2})),
+      "tanh_normal_log_prob: scale must broadcast to the shape of u [2, 3], but got shape [2]");
+  EXPECT_REFUSED(ValueError, screen({}), "screen: tensors must be from 1 to 8 tensors, but got 0");
+  EXPECT_REFUSED(ValueError, screen(std::vector(9, x)),
+                 "screen: tensors must be from 1 to 8 tensors, but got 9");
+  EXPECT_REFUSED(ValueError, screen({x, ones({3})}),
+                 "screen: tensors[1] must hold a value for each token or each row of tensors[0] "
+                 "[2, 3], but got shape [3]");
+}
+
+TEST_F(Errors, Offsets) {
+  const auto pack = [&](const Values& offsets) {
+    aggregate(ones({6}), {}, {.offsets = from_values(offsets, at::kLong)});
+  };
+  EXPECT_REFUSED(ValueError, pack({1, 6}),
+                 "aggregate: offsets must rise from 0 to the 6 positions, but got offsets[0] = 1");
+  EXPECT_REFUSED(ValueError, pack({0, 4, 3, 6}),
+                 "aggregate: offsets must rise from 0 to the 6 positions, but got offsets[2] = 3");
+  EXPECT_REFUSED(ValueError, pack({0, 7, 6}),
+                 "aggregate: offsets must rise from 0 to the 6 positions, but got offsets[1] = 7");
+  EXPECT_REFUSED(ValueError, pack({0, 5}),
+                 "aggregate: offsets must rise from 0 to the 6 positions, but got offsets[1] = 5");
+  EXPECT_REFUSED(ValueError, pack({}),
+                 "aggregate: offsets must hold the start of each row and then the end of the last, "
+                 "but got shape [0]");
+  EXPECT_REFUSED(ValueError, pack({0}),
+                 "aggregate: offsets must hold the start of each row and then the end of the last, "
+                 "but got shape [1]");
+  EXPECT_REFUSED(TypeError, aggregate(ones({6}), {}, {.offsets = ones({2})}),
+                 "aggregate: offsets must be an integer tensor, but got float32");
+  EXPECT_REFUSED(ValueError, aggregate(x, {}, {.offsets = ones({2}, at::kLong)}),
+                 "aggregate: x must be flat when there are offsets, but got shape [2, 3]");
 }
 
 TEST_F(Errors, HealthAndMetrics) {

@@ -145,14 +145,20 @@ TEST_P(Padding, IsWhatASkippedPositionBecomes) {
     for (const char* policy : {"skip", "skip_row"}) {
       Call faulty = with_faults(operation(), call_of(shape), 0, kNan);
       faulty.policy = policy;
-      Values used;
-      for (const Bounded& position : expected_of(operation(), faulty).valid.elements) {
-        used.push_back(static_cast<double>(position.value));
-      }
+      Values used(faulty.mask->numel());
+      for (const int64_t position : expected_of(operation(), faulty).used) used[position] = 1;
       Call masked = call_of(shape);
       masked.mask = from_values(used, at::kBool).view(masked.mask->sizes());
-      EXPECT_TRUE(same_numbers(outcome_of(faulty), outcome_of(masked)))
-          << describe(operation(), faulty);
+      Outcome expected = outcome_of(masked);
+      // Only these tell the two apart.
+      std::erase_if(expected.fields, [](const auto& field) {
+        return field.first.starts_with("rollout_corr/nonfinite");
+      });
+      if (operation().skipped_is_nan) {
+        at::Tensor& value = expected.fields.at("value");
+        value = value.masked_fill(place(faulty.mask->ne(*masked.mask)), kNan);
+      }
+      EXPECT_TRUE(same_numbers(outcome_of(faulty), expected)) << describe(operation(), faulty);
     }
   }
 }

@@ -16,6 +16,7 @@ using testing::AssertionSuccess;
 Shape shape_of(Argument::Extent extent, Shape data) {
   if (data.empty() || extent == Argument::kFull) return data;
   if (extent == Argument::kScalar) return {};
+  if (extent == Argument::kPerColumn) return {data.begin() + 1, data.end()};
   data.pop_back();
   if (extent == Argument::kColumn) data.push_back(1);
   return data;
@@ -82,6 +83,8 @@ AssertionResult health_matches(const Health& health, const Expected& expected) {
   Counts wanted = expected.counts;
   wanted.saturated =
       std::clamp(counts.saturated, wanted.saturated, wanted.saturated + expected.borderline);
+  wanted.clamped =
+      std::clamp(counts.clamped, wanted.clamped, wanted.clamped + expected.maybe_clamped);
   if (counts != wanted) return AssertionFailure() << counts << " is not " << wanted;
   return expected.culprit.empty() ? AssertionSuccess() : contains(health.str(), expected.culprit);
 }
@@ -117,6 +120,8 @@ Call ordinary_call(const Operation& operation, const Shape& shape, at::ScalarTyp
     const at::Tensor values =
         normal(shape_of(argument.extent, shape), seed).mul_(argument.spread).add_(argument.mean);
     if (argument.step > 0) values.div_(argument.step).round_().mul_(argument.step);
+    if (argument.domain != Argument::kAnySign) values.exp_();
+    if (argument.domain == Argument::kNegative) values.neg_();
     call.data.push_back(values.to(dtype));
   }
   if (operation.takes_mask) call.mask = ordinary_mask(positions_of(operation, shape));
@@ -135,6 +140,7 @@ Call placed(const Call& call, at::Device device) {
         moved(call.data[a], device).detach().requires_grad_(asks_for_gradient(call, a));
   }
   if (call.mask) result.mask = moved(*call.mask, device);
+  if (call.offsets) result.offsets = moved(*call.offsets, device);
   return result;
 }
 
@@ -239,9 +245,10 @@ std::vector<std::string> LawTest::returning_policies() {
   return {"skip", "skip_row"};
 }
 
-std::vector<const Operation*> operations_where(bool (*applies)(const Operation&)) {
+std::vector<const Operation*> operations_where(bool (*applies)(const Operation&),
+                                               const std::vector<Operation>& table) {
   std::vector<const Operation*> chosen;
-  for (const Operation& operation : operations()) {
+  for (const Operation& operation : table) {
     if (applies(operation)) chosen.push_back(&operation);
   }
   return chosen;

@@ -60,7 +60,8 @@ class LawTest : public OnSubject, public testing::WithParamInterface<LawParamete
   size_t calls_ = 0;
 };
 
-std::vector<const Operation*> operations_where(bool (*applies)(const Operation&));
+std::vector<const Operation*> operations_where(bool (*applies)(const Operation&),
+                                               const std::vector<Operation>& table = operations());
 std::string law_name(const testing::TestParamInfo<LawParameter>& info);
 
 inline bool always(const Operation& /*operation*/) { return true; }

@@ -1,7 +1,7 @@
 // A row of the table of operations: all that the law suite needs to know about one of them.
 //
-// To put a new operation under every law, write its formula in references.cpp and add a row to
-// table.cpp for each set of options that takes another path.
+// To put a new operation under every law, write its formula among the references and add a row to
+// table.cpp or step_table.cpp for each set of options that takes another path.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -17,17 +17,20 @@
 namespace rlguard::test {
 
 struct Argument {
-  /// For data of shape [B, T]: [B, T], [B], [B, 1] and [].
-  enum Extent : uint8_t { kFull, kPerRow, kColumn, kScalar };
+  /// For data of shape [B, T]: [B, T], [B], [B, 1], [T] and [].
+  enum Extent : uint8_t { kFull, kPerRow, kColumn, kPerColumn, kScalar };
+  enum Domain : uint8_t { kAnySign, kNegative, kPositive, kNotNegative };
 
   std::string name;
   Extent extent = kFull;
   bool differentiable = false;
   bool may_be_integer = false;
   /// Ordinary values are normal draws, rounded to multiples of `step` if there is one.
+  /// In a domain of one sign, the draws are the logarithms of their magnitudes.
   double mean = 0;
   double spread = 1;
   double step = 0;
+  Domain domain = kAnySign;
 };
 
 struct Call {
@@ -38,6 +41,9 @@ struct Call {
   std::function<at::Tensor(const std::string& field, at::Tensor)> edit_incoming;
   /// Otherwise every floating argument asks for a gradient.
   std::optional<size_t> only_leaf = std::nullopt;
+  Offsets offsets = std::nullopt;
+  /// With `offsets`: the index that each position has in the padded batch, on the CPU.
+  at::Tensor padded_indices;
 
   Shape shape() const { return data[0].sizes().vec(); }
 };
@@ -59,6 +65,9 @@ Partition each_position(const Shape& shape);
 Partition all_positions(const Shape& shape);
 Split along(int64_t dim);
 
+/// The per-position results that depend on a position, besides its own.
+enum class Reach : uint8_t { kNoOther, kEarlierInRow, kRow, kScope };
+
 struct Operation {
   std::string name;  ///< In the dispatcher.
   std::string variant;
@@ -68,12 +77,13 @@ struct Operation {
   Split rows = along(-1);
   /// The positions that are reduced together.
   Split scopes = all_positions;
-  /// A per-position result depends on its whole scope.
-  bool normalizes = false;
+  Reach reach = Reach::kNoOther;
   /// The last dimension holds logits: a position is a row of them, and -inf is a ban.
   bool over_vocabulary = false;
   bool takes_mask = true;
+  bool takes_offsets = false;
   bool returns_valid = true;
+  bool skipped_is_nan = false;
   bool keeps_dtype = false;
   bool can_propagate = true;
   int64_t least_rank = 0;
@@ -82,5 +92,8 @@ struct Operation {
 };
 
 const std::vector<Operation>& operations();
+
+/// Further sets of options, which get a few calls each in place of every law.
+const std::vector<Operation>& variations();
 
 }  // namespace rlguard::test

@@ -29,6 +29,13 @@ std::string coordinates(int64_t index, at::IntArrayRef shape) {
   return c10::str(at::IntArrayRef(result));
 }
 
+bool in_domain(Wide value, Argument::Domain domain) {
+  if (!std::isfinite(value)) return false;
+  if (domain == Argument::kNegative) return value < 0;
+  if (domain == Argument::kPositive) return value > 0;
+  return domain == Argument::kAnySign || value >= 0;
+}
+
 Wide own_rounding(at::ScalarType dtype) { return limits_of(dtype).epsilon / 2; }
 
 class Oracle {
@@ -52,6 +59,8 @@ class Oracle {
     screen();
     const Answer answer = operation_.reference(problem());
     expected_.counts.clamped = answer.clamped;
+    expected_.maybe_clamped = answer.maybe_clamped;
+    if (!answer.rejected.empty()) reject(answer.rejected);
     for (const auto& [name, field] : answer.fields) expected_.fields[name] = settle(name, field);
     tape_.replay();
     for (size_t a = 0; a < call_.data.size(); ++a) expected_.gradients.push_back(gradient(a));
@@ -87,7 +96,7 @@ class Oracle {
       for (int64_t i = position * width_; i < (position + 1) * width_; ++i) {
         const int64_t index = operands_[a].source[i];
         const Fault fault{a, index, operands_[a].values[index].value()};
-        if (std::isfinite(fault.value)) {
+        if (in_domain(fault.value, operation_.arguments[a].domain)) {
           any_finite = true;
         } else if (!logits || fault.value != -kInf) {
           return fault;
@@ -103,14 +112,16 @@ class Oracle {
   void count(const Fault& fault) {
     Counts& counts = expected_.counts;
     const bool nan = std::isnan(fault.value);
-    const bool positive = fault.value > 0;
+    const bool finite = std::isfinite(fault.value);
     counts.nan += nan ? 1 : 0;
-    counts.pos_inf += positive ? 1 : 0;
-    counts.neg_inf += nan || positive ? 0 : 1;
+    counts.pos_inf += fault.value == kInf ? 1 : 0;
+    counts.neg_inf += fault.value == -kInf ? 1 : 0;
+    counts.out_of_domain += finite ? 1 : 0;
     if (counts.bad() > 1) return;
-    expected_.culprit = c10::str(operation_.name, ": ", operation_.arguments[fault.argument].name,
-                                 coordinates(fault.index, call_.data[fault.argument].sizes()),
-                                 " is ", nan ? kNan : fault.value);
+    expected_.culprit =
+        c10::str(operation_.name, ": ", operation_.arguments[fault.argument].name,
+                 coordinates(fault.index, call_.data[fault.argument].sizes()), " is ");
+    if (!finite) expected_.culprit += c10::str(nan ? kNan : fault.value);
   }
 
   // Applies the mask and the policy.
@@ -119,41 +130,56 @@ class Oracle {
     if (width_ == 0) std::ranges::fill(kept_, 0);  // A row of no logits is no row.
     bad_.resize(positions_);
     bad_scopes_.resize(c10::multiply_integers(scopes_.shape));
-    std::vector<bool> bad_rows(c10::multiply_integers(rows_.shape));
+    last_bad_in_row_.resize(c10::multiply_integers(rows_.shape), -1);
+    std::vector<bool> kept_rows(last_bad_in_row_.size());
     for (int64_t i = 0; i < positions_; ++i) {
       if (kept_[i] == 0) continue;
       ++expected_.counts.kept;
+      const int64_t row = rows_.part_of(i);
+      kept_rows[row] = true;
       if (const std::optional<Fault> fault = fault_at(i)) {
         count(*fault);
-        bad_[i] = bad_rows[rows_.part_of(i)] = bad_scopes_[scopes_.part_of(i)] = true;
+        bad_[i] = bad_scopes_[scopes_.part_of(i)] = true;
+        last_bad_in_row_[row] = i;
       }
     }
-    const bool skips_rows = call_.policy == "skip_row";
+    row_tally_ = {std::ranges::count(kept_rows, true),
+                  std::ssize(kept_rows) - std::ranges::count(last_bad_in_row_, -1)};
     expected_.valid = {position_shape_, at::kBool, std::vector<Bounded>(positions_)};
     for (int64_t i = 0; i < positions_; ++i) {
-      if (kept_[i] == 0 || bad_[i] || (skips_rows && bad_rows[rows_.part_of(i)])) continue;
-      used_.push_back(i);
+      if (kept_[i] == 0 || skipped(i)) continue;
+      expected_.used.push_back(i);
       expected_.valid.elements[i].value = 1;
     }
-    expected_.counts.used = std::ssize(used_);
+    expected_.counts.used = std::ssize(expected_.used);
+  }
+
+  void reject(const std::vector<Entry>& rejected) {
+    for (const int64_t i : expected_.used) {
+      expected_.valid.elements[i] = {1 - rejected[i].value.value(),
+                                     bound(work_) * rejected[i].scale};
+    }
   }
 
   std::vector<Positions> used_in(const Partition& partition) const {
     std::vector<Positions> parts(c10::multiply_integers(partition.shape));
-    for (const int64_t i : used_) parts[partition.part_of(i)].push_back(i);
+    for (const int64_t i : expected_.used) parts[partition.part_of(i)].push_back(i);
     return parts;
   }
 
   Problem problem() {
     const Limits limits = limits_of(result_);
     Problem problem{.shape = shape_,
-                    .used = used_,
+                    .used = expected_.used,
                     .rows = used_in(rows_),
                     .scopes = used_in(scopes_),
+                    .position_tally = {expected_.counts.kept, expected_.counts.bad()},
+                    .row_tally = row_tally_,
                     .largest = limits.largest,
                     .least_normal = limits.smallest / limits.epsilon,
                     .epsilon = limits.epsilon,
-                    .float64_work = work_ == at::kDouble};
+                    .float64_work = work_ == at::kDouble,
+                    .bound = bound(work_)};
     for (const Operand& operand : operands_) {
       std::vector<Real>& argument = problem.arguments.emplace_back();
       argument.reserve(operand.source.size());
@@ -165,9 +191,15 @@ class Oracle {
 
   bool propagates() const { return call_.policy == "propagate"; }
 
-  bool spoiled(int64_t position, bool by_its_scope) const {
+  bool spoiled(int64_t position, Reach reach) const {
     if (kept_[position] == 0) return false;
-    return by_its_scope ? bad_scopes_[scopes_.part_of(position)] : bad_[position];
+    if (reach == Reach::kNoOther) return bad_[position];
+    if (reach == Reach::kScope) return bad_scopes_[scopes_.part_of(position)];
+    return last_bad_in_row_[rows_.part_of(position)] >= (reach == Reach::kRow ? 0 : position);
+  }
+
+  bool skipped(int64_t position) const {
+    return spoiled(position, skips_rows_ ? Reach::kRow : Reach::kNoOther);
   }
 
   Wide bound(at::ScalarType dtype) const {
@@ -191,7 +223,8 @@ class Oracle {
       const at::Tensor seeded = incoming_gradient(call_, name, out.shape, out.dtype);
       if (seeded.defined()) incoming = values_of(seeded);
     }
-    const bool may_be_nan = propagates() && field.kind != Field::kCount;
+    const bool may_be_nan =
+        propagates() && field.kind != Field::kCount && field.kind != Field::kShareOfFaults;
     const Limits limits = limits_of(out.dtype);
     const Wide relative = bound(out.dtype);
     int64_t last_counted = -1;
@@ -211,9 +244,10 @@ class Oracle {
         if (excess > -element.tolerance) ++expected_.borderline;
         if (!incoming.empty()) tape_.seed(value, incoming[i]);
       }
-      if (may_be_nan && (reduced ? bad_scopes_[i] : spoiled(unit, operation_.normalizes))) {
+      if (may_be_nan && (reduced ? bad_scopes_[i] : spoiled(unit, operation_.reach))) {
         element = {kNan};
       }
+      if (operation_.skipped_is_nan && skipped(unit)) element = {kNan};
     }
     return out;
   }
@@ -234,7 +268,7 @@ class Oracle {
     }
     if (propagates()) {
       for (int64_t i = 0; i < std::ssize(operand.source); ++i) {
-        if (spoiled(i / width_, operation_.normalizes || gradient_is_reduced_)) {
+        if (spoiled(i / width_, gradient_is_reduced_ ? Reach::kScope : operation_.reach)) {
           out.elements[operand.source[i]] = {kNan};
         }
       }
@@ -252,13 +286,15 @@ class Oracle {
   const Partition scopes_;
   const at::ScalarType work_;
   const at::ScalarType result_;
+  const bool skips_rows_ = call_.policy == "skip_row";
 
   Tape tape_;
   std::vector<Operand> operands_;
   Values kept_;
   std::vector<bool> bad_;
   std::vector<bool> bad_scopes_;
-  Positions used_;
+  std::vector<int64_t> last_bad_in_row_;
+  Tally row_tally_;
   bool gradient_is_reduced_ = false;
   Expected expected_;
 };

@@ -20,12 +20,15 @@ struct ExpectedTensor {
 
 struct Expected {
   std::map<std::string, ExpectedTensor> fields;
+  /// More than `valid`, if the operation rejects some.
+  Positions used;
   ExpectedTensor valid;
   /// Empty for an argument that gets no gradient.
   std::vector<std::optional<ExpectedTensor>> gradients;
   Counts counts;
   /// Results within the error bound of their dtype's limit, which may saturate or not.
   int64_t borderline = 0;
+  int64_t maybe_clamped = 0;
   /// Such as "whiten: x[3, 17] is nan"; empty if nothing is bad.
   std::string culprit;
 };

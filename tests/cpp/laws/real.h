@@ -53,6 +53,11 @@ class Real {
     const Wide root = std::sqrt(a.value_);
     return root == 0 ? Real() : derived(root, a, 1 / (2 * root));
   }
+  /// A function of `a` given by its value and its slope, which is a sum of terms of size `terms`.
+  friend Real function_of(const Real& a, Wide value, Wide slope, Wide terms = 0) {
+    const Wide cancelled = std::copysign(std::fdim(terms, std::abs(slope)) / 2, slope);
+    return derived(value, a, slope + cancelled, a, -cancelled);
+  }
   /// Passes the gradient up to and on the bounds.
   friend Real clip(const Real& a, Wide low, Wide high) {
     if (a.value_ < low) return low;

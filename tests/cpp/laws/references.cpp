@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "laws/terms.h"
+
 namespace rlguard::test {
 
 std::vector<Entry>& Answer::add(const Problem& problem, const std::string& name,
@@ -14,65 +16,10 @@ std::vector<Entry>& Answer::add(const Problem& problem, const std::string& name,
 namespace reference {
 namespace {
 
-using Series = std::vector<Real>;
-constexpr Wide kInfinity = std::numeric_limits<Wide>::infinity();
-
-Wide count(const auto& items) { return static_cast<Wide>(items.size()); }
-
-Entry relative_to_itself(const Real& value) { return {value, value.magnitude()}; }
-
-Entry& operator+=(Entry& sum, const Entry& term) {
-  return sum = {sum.value + term.value, sum.scale + term.scale, sum.roundings + term.roundings};
-}
-
-Entry divided(const Entry& sum, Wide divisor) {
-  return divisor == 0 ? Entry{}
-                      : Entry{sum.value / divisor, sum.scale / divisor, sum.roundings / divisor};
-}
-
-Entry total(const Series& x, const Positions& positions) {
-  Entry sum;
-  for (const int64_t i : positions) sum += relative_to_itself(x[i]);
-  return sum;
-}
-
-Real dot(const Series& a, const Series& b) {
-  Real sum;
-  for (size_t i = 0; i < a.size(); ++i) sum += a[i] * b[i];
-  return sum;
-}
-
-// Measured from the first value, since even a long double mean is too coarse for doubles that
-// differ in their last bits.
-Series deviations(const Series& x, const Positions& positions) {
-  Series result;
-  result.reserve(positions.size());
-  Real sum;
-  for (const int64_t i : positions) sum += result.emplace_back(x[i] - x[positions[0]].value());
-  const Real mean = sum / count(positions);
-  for (Real& value : result) value = value - mean;
-  return result;
-}
-
-Real variance(const Series& deviations, Wide correction) {
-  if (count(deviations) <= correction) return 0;
-  return dot(deviations, deviations) / (count(deviations) - correction);
-}
-
 void scale_by_largest(std::vector<Entry>& entries, const Positions& positions) {
   Wide largest = 0;
   for (const int64_t i : positions) largest = std::max(largest, entries[i].value.magnitude());
   for (const int64_t i : positions) entries[i].scale = largest;
-}
-
-// A log-ratio that rounds to the bound in the working precision lies on it.
-Real clamped(const Problem& problem, const Real& log_ratio, double clamp, Answer& answer) {
-  const Wide size = log_ratio.magnitude();
-  const double rounded =
-      problem.float64_work ? static_cast<double>(size) : static_cast<float>(size);
-  if (rounded <= clamp) return log_ratio;
-  ++answer.clamped;
-  return clip(log_ratio, -clamp, clamp);
 }
 
 Series tempered(Series row, Real temperature, const Problem& problem) {
@@ -114,27 +61,6 @@ Series tempered(Series row, Real temperature, const Problem& problem) {
     }
   }
   return row;
-}
-
-// Turns the per-token losses into the "value" field.
-void reduce(const Problem& problem, std::vector<Entry> losses, const std::string& reduction,
-            std::optional<double> denominator, Answer& answer) {
-  if (reduction == "none") {
-    answer.add(problem, "value", Field::kPerElement) = std::move(losses);
-    return;
-  }
-  Entry sum;
-  Wide rows = 0;
-  for (const Positions& row : problem.rows) {
-    Entry row_sum;
-    for (const int64_t i : row) row_sum += {losses[i].value, losses[i].scale, 1};
-    sum += reduction == "seq_mean_token_mean" ? divided(row_sum, count(row)) : row_sum;
-    rows += row.empty() ? 0 : 1;
-  }
-  Wide divisor = reduction == "token_mean" ? count(problem.used) : rows;
-  if (reduction == "sum") divisor = 1;
-  answer.add(problem, "value", Field::kPerScope)[0] =
-      divided(sum, denominator ? *denominator : divisor);
 }
 
 }  // namespace
@@ -298,39 +224,6 @@ Answer running_normalize(const Problem& problem, int64_t elements, const StateOf
     }
   }
   for (const Positions& row : problem.rows) scale_by_largest(value, row);
-  return answer;
-}
-
-Answer ppo(const Problem& problem, const Ppo& options) {
-  Answer answer;
-  const auto& arguments = problem.arguments;
-  const Wide low = 1 - Wide{options.clip_low};
-  const Wide high = 1 + Wide{options.clip_high};
-  std::vector<Entry> losses(arguments[0].size());
-  Entry clipped;
-  Entry dual_clipped;
-  Entry kl;
-  for (const int64_t i : problem.used) {
-    const Real log_ratio =
-        clamped(problem, arguments[0][i] - arguments[1][i], options.clamp, answer);
-    const Real ratio = exp(log_ratio);
-    const Wide advantage = arguments[2][i].value();
-    const Wide weight = arguments.size() > 3 ? arguments[3][i].value() : 1;
-    const Real bounded =
-        advantage >= 0 ? clip(ratio, 0, high) : clip(ratio, low, options.dual_clip);
-    losses[i] = relative_to_itself(-weight * advantage * bounded);
-    if ((advantage > 0 && ratio.value() > high) || (advantage < 0 && ratio.value() < low)) {
-      clipped += relative_to_itself(1);
-    }
-    if (advantage < 0 && ratio.value() > options.dual_clip) dual_clipped += relative_to_itself(1);
-    kl += relative_to_itself(-log_ratio.value());
-  }
-  reduce(problem, std::move(losses), options.reduction, options.denominator, answer);
-  for (const auto& [name, sum] : std::map<std::string, Entry>{
-           {"pg_clipfrac", clipped}, {"pg_clipfrac_lower", dual_clipped}, {"ppo_kl", kl}}) {
-    answer.add(problem, name, Field::kPerScope, Field::kDetached)[0] =
-        divided(sum, count(problem.used));
-  }
   return answer;
 }
 

@@ -16,6 +16,11 @@ using Shape = std::vector<int64_t>;
 /// Row-major indices, ascending.
 using Positions = std::vector<int64_t>;
 
+struct Tally {
+  int64_t kept = 0;
+  int64_t bad = 0;
+};
+
 struct Problem {
   Shape shape;
   /// Each argument, broadcast to `shape`.
@@ -24,12 +29,17 @@ struct Problem {
   Positions used;
   std::vector<Positions> rows;
   std::vector<Positions> scopes;
+  /// A row is kept, or bad, if one of its positions is.
+  Tally position_tally;
+  Tally row_tally;
   /// Of the result's dtype.
   Wide largest = 0;
   Wide least_normal = 0;
   Wide epsilon = 0;
   /// Otherwise the work is float32.
   bool float64_work = false;
+  /// The documented error, as a share of an entry's scale.
+  Wide bound = 0;
 };
 
 struct Entry {
@@ -41,7 +51,8 @@ struct Entry {
 /// One tensor of a result.
 struct Field {
   enum Extent : uint8_t { kPerElement, kPerScope };
-  enum Kind : uint8_t { kDifferentiable, kDetached, kCount, kFloat64State };
+  /// A count is int64. Neither it nor a share of faults is ever NaN.
+  enum Kind : uint8_t { kDifferentiable, kDetached, kCount, kShareOfFaults, kFloat64State };
 
   Extent extent;
   Kind kind;
@@ -51,6 +62,10 @@ struct Field {
 struct Answer {
   std::map<std::string, Field> fields;
   int64_t clamped = 0;
+  /// Further positions, whose row's sum is within its error bound of the clamp.
+  int64_t maybe_clamped = 0;
+  /// If not empty, 1 at each used position that is left out of `valid`.
+  std::vector<Entry> rejected;
 
   /// Adds a field of zeros.
   std::vector<Entry>& add(const Problem& problem, const std::string& name, Field::Extent extent,
@@ -71,15 +86,6 @@ struct State {
 };
 using StateOfElement = std::function<State(int64_t element)>;
 
-struct Ppo {
-  double clip_low = 0.2;
-  double clip_high = 0.2;
-  double dual_clip = kUnbounded;
-  double clamp = 20;
-  std::string reduction = "token_mean";
-  std::optional<double> denominator = std::nullopt;
-};
-
 Answer log_ratio(const Problem& problem, double clamp);
 /// Without `number`, the temperature is the second argument.
 Answer temperature(const Problem& problem, std::optional<double> number);
@@ -92,8 +98,6 @@ Answer pearson(const Problem& problem);
 Answer running_update(const Problem& problem, const StateOfElement& before);
 Answer running_normalize(const Problem& problem, int64_t elements, const StateOfElement& state,
                          double eps, double limit);
-/// A fourth argument holds the weights.
-Answer ppo(const Problem& problem, const Ppo& options);
 
 }  // namespace reference
 }  // namespace rlguard::test

@@ -1,8 +1,9 @@
+#include "laws/table.h"
+
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
 
-#include "laws/operation.h"
 #include "rlguard/rlguard.h"
 #include "support/tensors.h"
 
@@ -31,34 +32,8 @@ namespace {
 
 using reference::kUnbounded;
 
-// On this grid, which rounding to half precision keeps, no ratio comes near enough to a clip
-// bound for float32 and the reference to disagree about its side.
-Argument log_probs(std::string name, bool differentiable) {
-  return {.name = std::move(name),
-          .differentiable = differentiable,
-          .mean = -2,
-          .spread = 0.4,
-          .step = 1.0 / 1024};
-}
-
-Argument numbers(std::string name, bool differentiable = true) {
-  return {.name = std::move(name),
-          .differentiable = differentiable,
-          .may_be_integer = true,
-          .mean = 1.5,
-          .spread = 3};
-}
-
-Result result_of(const Guarded& out) { return {{{"value", out.value}}, out.valid, out.health}; }
-Result result_of(const Reduced& out) { return {{{"value", out.value}}, {}, out.health}; }
-
-template <class Options>
-Options with_policy(Options options, const Call& call) {
-  options.on_nonfinite = call.policy;
-  return options;
-}
-
 Operation over_dim(std::optional<int64_t> dim, Operation operation) {
+  operation.takes_offsets = dim != 0;
   if (dim) {
     operation.rows = operation.scopes = along(*dim);
     operation.least_rank = *dim > 0 ? *dim + 1 : 0;
@@ -67,19 +42,20 @@ Operation over_dim(std::optional<int64_t> dim, Operation operation) {
 }
 
 Operation log_ratio_row(std::string variant, const LogRatioOptions& options) {
-  return {.name = "masked_log_ratio",
-          .variant = std::move(variant),
-          .arguments = {{.name = "log_p", .differentiable = true, .mean = -9, .spread = 8},
-                        {.name = "log_q", .differentiable = true, .mean = -9, .spread = 8}},
-          .run =
-              [=](const Call& c) {
-                return result_of(
-                    masked_log_ratio(c.data[0], c.data[1], c.mask, with_policy(options, c)));
-              },
-          .reference =
-              [=](const Problem& p) {
-                return reference::log_ratio(p, options.clamp.value_or(kUnbounded));
-              }};
+  return {
+      .name = "masked_log_ratio",
+      .variant = std::move(variant),
+      .arguments = {{.name = "log_p", .differentiable = true, .mean = -9, .spread = 8},
+                    {.name = "log_q", .differentiable = true, .mean = -9, .spread = 8}},
+      .run =
+          [=](const Call& c) {
+            return result_of(masked_log_ratio(c.data[0], c.data[1], c.mask, for_call(options, c)));
+          },
+      .reference =
+          [=](const Problem& p) {
+            return reference::log_ratio(p, options.clamp.value_or(kUnbounded));
+          },
+      .takes_offsets = true};
 }
 
 // A copy that is no leaf and, unless its elements overlap, has the strides of the original.
@@ -125,16 +101,16 @@ Operation l2_row(std::string variant, const L2NormalizeOptions& options) {
                    .arguments = {{.name = "x", .differentiable = true, .spread = 3}},
                    .run =
                        [=](const Call& c) {
-                         return result_of(l2_normalize(c.data[0], c.mask, with_policy(options, c)));
+                         return result_of(l2_normalize(c.data[0], c.mask, for_call(options, c)));
                        },
                    .reference = reference::l2_normalize,
-                   .normalizes = true,
+                   .reach = Reach::kScope,
                    .keeps_dtype = true});
 }
 
 Operation whiten_row(std::string variant, const WhitenOptions& options) {
   const auto run = [=](const Call& c) {
-    return result_of(whiten(c.data[0], c.mask, with_policy(options, c)));
+    return result_of(whiten(c.data[0], c.mask, for_call(options, c)));
   };
   const auto formula = [=](const Problem& p) {
     return reference::whiten(p, options.eps, options.correction, options.center);
@@ -144,7 +120,7 @@ Operation whiten_row(std::string variant, const WhitenOptions& options) {
                                 .arguments = {numbers("x")},
                                 .run = run,
                                 .reference = formula,
-                                .normalizes = true});
+                                .reach = Reach::kScope});
 }
 
 enum class Grouping : uint8_t { kLastDimension, kSmallSize, kScatteredIds };
@@ -183,7 +159,7 @@ Operation group_row(std::string variant, Grouping grouping, const GroupNormalize
   const Split groups = [=](const Shape& shape) { return groups_of(grouping, shape); };
   const auto run = [=](const Call& c) {
     const at::Tensor& scores = c.data[0];
-    const GroupNormalizeOptions chosen = with_policy(options, c);
+    const GroupNormalizeOptions chosen = for_call(options, c);
     return result_of(grouping == Grouping::kScatteredIds
                          ? group_normalize(scores, scattered_ids(scores), chosen)
                          : group_normalize(scores, group_size(grouping, c.shape()), chosen));
@@ -199,13 +175,13 @@ Operation group_row(std::string variant, Grouping grouping, const GroupNormalize
           .reference = formula,
           .rows = groups,
           .scopes = groups,
-          .normalizes = true,
+          .reach = Reach::kScope,
           .takes_mask = false};
 }
 
 Operation stats_row(std::string variant, const StatsOptions& options) {
   const auto run = [=](const Call& c) -> Result {
-    const Stats out = masked_stats(c.data[0], c.mask, with_policy(options, c));
+    const Stats out = masked_stats(c.data[0], c.mask, for_call(options, c));
     return {.fields = {{"count", out.count},
                        {"sum", out.sum},
                        {"mean", out.mean},
@@ -226,7 +202,7 @@ Operation stats_row(std::string variant, const StatsOptions& options) {
 
 Operation mean_row(std::string variant, const MeanOptions& options) {
   const auto run = [=](const Call& c) {
-    return result_of(masked_mean(c.data[0], c.mask, with_policy(options, c)));
+    return result_of(masked_mean(c.data[0], c.mask, for_call(options, c)));
   };
   return over_dim(options.dim, {.name = "masked_mean",
                                 .variant = std::move(variant),
@@ -302,7 +278,7 @@ Operation update_row(std::string variant, int64_t rank, const reference::StateOf
 Operation normalize_row(std::string variant, int64_t rank, const RunningNormalizeOptions& options) {
   const auto run = [=](const Call& c) {
     const RunningStats stats = running_stats(c, rank, something_seen);
-    return result_of(stats.normalize(c.data[0], c.mask, with_policy(options, c)));
+    return result_of(stats.normalize(c.data[0], c.mask, for_call(options, c)));
   };
   const auto formula = [=](const Problem& p) {
     const int64_t elements = c10::multiply_integers(elements_of(p.shape, rank).shape);
@@ -317,44 +293,10 @@ Operation normalize_row(std::string variant, int64_t rank, const RunningNormaliz
           .least_rank = rank};
 }
 
-Operation ppo_row(std::string variant, const PolicyLossOptions& options,
-                  Argument::Extent advantages,
-                  std::optional<Argument::Extent> weights = std::nullopt) {
-  std::vector<Argument> arguments = {
-      log_probs("log_probs", true),
-      log_probs("old_log_probs", false),
-      {.name = "advantages", .extent = advantages, .may_be_integer = true, .spread = 2}};
-  if (weights) {
-    arguments.push_back(
-        {.name = "weights", .extent = *weights, .may_be_integer = true, .mean = 2, .spread = 0.4});
-  }
-  const auto run = [=](const Call& c) -> Result {
-    PolicyLossOptions chosen = with_policy(options, c);
-    if (weights) chosen.weights = c.data[3];
-    Loss out = policy_loss(c.data[0], c.data[1], c.data[2], c.mask, chosen);
-    out.metrics["value"] = out.value;
-    return {out.metrics, out.valid, out.health};
-  };
-  const reference::Ppo ppo{.clip_low = options.clip_low,
-                           .clip_high = options.clip_high,
-                           .dual_clip = options.dual_clip.value_or(kUnbounded),
-                           .clamp = options.clamp.value_or(kUnbounded),
-                           .reduction = options.reduction.value_or("token_mean"),
-                           .denominator = options.denominator.number()};
-  return {.name = "policy_loss",
-          .variant = std::move(variant),
-          .arguments = arguments,
-          .run = run,
-          .reference = [=](const Problem& p) { return reference::ppo(p, ppo); },
-          .returns_valid = ppo.reduction == "none"};
-}
-
-}  // namespace
-
-const std::vector<Operation>& operations() {
+std::vector<Operation> core_rows() {
   using enum Argument::Extent;
   using enum Grouping;
-  static const std::vector<Operation> table = {
+  return {
       log_ratio_row("default", {}),
       log_ratio_row("unclamped", {.clamp = std::nullopt}),
 
@@ -389,14 +331,17 @@ const std::vector<Operation>& operations() {
       update_row("vector", 1, something_seen),
       normalize_row("scalar_clipped", 0, {.clip = 5}),
       normalize_row("vector", 1, {.eps = 0}),
-
-      ppo_row("default", {}, kFull),
-      ppo_row("row_means", {.clip_high = 0.28, .dual_clip = 2, .reduction = "seq_mean_token_mean"},
-              kPerRow, kFull),
-      ppo_row("row_sums", {.reduction = "seq_mean_token_sum", .denominator = 12.5}, kColumn),
-      ppo_row("sum", {.clip_low = 0.1, .reduction = "sum", .clamp = 0.75}, kScalar, kPerRow),
-      ppo_row("none", {.dual_clip = 2, .reduction = "none"}, kFull, kColumn),
   };
+}
+
+}  // namespace
+
+const std::vector<Operation>& operations() {
+  static const std::vector<Operation> table = [] {
+    std::vector<Operation> rows = core_rows();
+    std::ranges::move(step_rows(), std::back_inserter(rows));
+    return rows;
+  }();
   return table;
 }
 

@@ -1,0 +1,88 @@
+#include "rlguard/advantages.h"
+
+#include "support/fixture.h"
+
+namespace rlguard::test {
+namespace {
+
+using Scans = SubjectTest;
+RLGUARD_ON_EVERY_SUBJECT(Scans);
+
+TEST_P(Scans, AMaskedStepIsPassedOverWithItsRewardAndFlags) {
+  const Advantages out = gae(vec({1, 100, 2}), vec({4, kNan, 8}), vec({1, 0, 1}),
+                             {.gamma = 0.5, .lam = 0.5, .done = vec({0, 1, 0})});
+  EXPECT_TRUE(equals(out.value, {-0.5, 0, -6}));
+  EXPECT_TRUE(equals(out.returns, {3.5, 0, 2}));
+}
+
+TEST_P(Scans, ATimeLimitBootstrapsAndATerminalStateDoesNot) {
+  const Advantages out = gae(vec({1, 1, 1}), vec({0, 0, 0}), {},
+                             {.gamma = 0.5,
+                              .done = vec({1, 1, 0}),
+                              .terminated = vec({0, 1, 0}),
+                              .next_values = vec({10, 20, 30})});
+  EXPECT_TRUE(equals(out.value, {6, 1, 16}));
+}
+
+TEST_P(Scans, AnyNonzeroFlagIsTrue) {
+  const std::pair<at::ScalarType, double> flags[] = {{at::kBool, 1},
+                                                     {at::kByte, 128},
+                                                     {at::kLong, 0x1p32},
+                                                     {at::kHalf, -0.5},
+                                                     {at::kDouble, 0x1p-1074}};
+  for (const auto& [dtype, set] : flags) {
+    const Advantages out =
+        discounted_returns(vec({1, 2, 4}), {}, {.done = vec({0, set, 0}, dtype)});
+    EXPECT_TRUE(same_bits(out.value, vec({3, 2, 4}))) << dtype;
+  }
+}
+
+TEST_P(Scans, OneBootstrapValueServesEveryRow) {
+  const Advantages out = discounted_returns(mat({{1, 1}, {1, 1}}), mat({{1, 1}, {1, 0}}),
+                                            {.gamma = 0.5, .bootstrap = scalar(8)});
+  EXPECT_TRUE(equals(out.value, {3.5, 5, 5, 0}));
+}
+
+TEST_P(Scans, TimeMayBeAMiddleDimension) {
+  const at::Tensor rewards = vec({1, 2, 3, 4, 5, 6, 7, 8}).view({2, 2, 2});
+  const Advantages out =
+      discounted_returns(rewards, {}, {.bootstrap = mat({{10, 20}, {30, 40}}), .dim = 1});
+  EXPECT_TRUE(equals(out.value, {14, 26, 13, 24, 42, 54, 37, 48}));
+}
+
+TEST_P(Scans, ABadStepDropsItsRowByDefault) {
+  const at::Tensor rewards = mat({{1, kNan}, {1, 2}});
+  const at::Tensor zeros = mat({{0, 0}, {0, 0}});
+  for (const Advantages& out :
+       {gae(rewards, zeros), discounted_returns(rewards), vtrace(rewards, zeros, zeros, zeros)}) {
+    EXPECT_TRUE(equals(out.value, {0, 0, 3, 2}));
+    EXPECT_EQ(counts_of(out.health), (Counts{.kept = 4, .used = 2, .nan = 1, .empty_rows = 1}));
+  }
+}
+
+TEST_P(Scans, ALongRowWithHolesLosesNoAccuracy) {
+  constexpr int64_t kSteps = 20'011;
+  // Exact in float32, so that the bound is the same on every device.
+  constexpr double kLam = 1 - 0x1p-12;
+  const at::Tensor rewards = normal({kSteps}, 1).abs().to(at::kFloat);
+  const at::Tensor values = normal({kSteps}, 2).mul(0.01).sub(1).to(at::kFloat);
+  const at::Tensor mask = normal({kSteps}, 3).lt(1);
+  mask.slice(0, 3000, 9500).fill_(false);
+  mask.slice(0, kSteps - 700).fill_(false);
+  const Values r = values_of(rewards);
+  const Values v = values_of(values);
+  const Values keeps = values_of(mask);
+  Values expected(kSteps);
+  double next_value = 0;
+  double advantage = 0;
+  for (int64_t t = kSteps - 1; t >= 0; --t) {
+    if (keeps[t] == 0) continue;
+    expected[t] = advantage = r[t] + next_value - v[t] + kLam * advantage;
+    next_value = v[t];
+  }
+  const at::Tensor holed = rewards.masked_fill(mask.logical_not(), kNan);
+  EXPECT_TRUE(near(gae(place(holed), place(values), place(mask), {.lam = kLam}).value, expected));
+}
+
+}  // namespace
+}  // namespace rlguard::test

@@ -1,0 +1,52 @@
+#include "laws/step_references.h"
+#include "laws/terms.h"
+
+namespace rlguard::test::reference {
+namespace {
+
+bool flagged(int64_t position, int64_t every) { return every != 0 && position % every == 0; }
+
+Entry operator+(Entry a, const Entry& b) { return a += b; }
+
+}  // namespace
+
+Answer scan(const Problem& problem, const VtraceOptions& options, const ScanInputs& inputs) {
+  Answer answer;
+  auto& advantages = answer.add(problem, "value", Field::kPerElement, Field::kDetached);
+  auto& returns = answer.add(problem, "returns", Field::kPerElement, Field::kDetached);
+  const auto& arguments = problem.arguments;
+  const auto term = [](const Real& x) { return Entry{x, x.magnitude(), 1}; };
+  const int64_t terminated_every =
+      inputs.terminated_every != 0 ? inputs.terminated_every : inputs.done_every;
+  for (const Positions& row : problem.rows) {
+    if (row.empty()) continue;
+    Entry next_value = inputs.bootstrap ? term(arguments.back()[row[0]]) : Entry{};
+    Entry next_delta;
+    for (size_t step = row.size(); step-- > 0;) {
+      const int64_t i = row[step];
+      if (inputs.next_values) next_value = term(arguments.back()[i]);
+      if (flagged(i, terminated_every)) next_value = next_delta = {};
+      if (flagged(i, inputs.done_every)) next_delta = {};
+      const Entry value = inputs.values ? term(arguments[1][i]) : Entry{};
+      const Wide ratio =
+          inputs.log_probs
+              ? exp(clamped(problem, arguments[2][i] - arguments[3][i], options.clamp, answer))
+                    .value()
+              : 1;
+      const auto cut = [&](Wide bar) { return std::min(ratio, bar); };
+
+      const Entry error =
+          term(arguments[0][i]) + times(next_value, options.gamma) + times(value, -1);
+      const Entry future = times(next_delta, options.gamma);
+      const Entry delta =
+          times(error, cut(options.rho_bar)) + times(future, options.lam * cut(options.c_bar));
+      advantages[i] = inputs.log_probs ? times(error + future, cut(options.rho_pg_bar)) : delta;
+      returns[i] = value + delta;
+      next_value = value;
+      next_delta = delta;
+    }
+  }
+  return answer;
+}
+
+}  // namespace rlguard::test::reference

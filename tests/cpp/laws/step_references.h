@@ -1,0 +1,38 @@
+// The naive formulas of the rest of a training step. Of an options struct they read only the
+// numbers and names; its tensors are among the problem's arguments.
+#pragma once
+
+#include "laws/references.h"
+#include "rlguard/advantages.h"
+#include "rlguard/losses.h"
+#include "rlguard/rollout.h"
+
+namespace rlguard::test::reference {
+
+/// The arguments are the log-probs, the old ones unless on policy, the advantages and any weights.
+Answer policy_loss(const Problem& problem, const PolicyLossOptions& options, bool on_policy);
+Answer kl_estimate(const Problem& problem, const KlOptions& options);
+Answer value_loss(const Problem& problem, const ValueLossOptions& options);
+Answer aggregate(const Problem& problem, const AggregateOptions& options);
+
+/// Which inputs a recursion has. Those that are tensors follow the rewards in this order.
+struct ScanInputs {
+  bool values = false;
+  bool log_probs = false;  ///< And the behavior's.
+  bool next_values = false;
+  bool bootstrap = false;
+  /// If not 0, the flag is set at each position whose index is a multiple of this.
+  int64_t done_every = 0;
+  int64_t terminated_every = 0;
+};
+
+/// V-trace if there are log-probs, and otherwise GAE.
+Answer scan(const Problem& problem, const VtraceOptions& options, const ScanInputs& inputs);
+
+Answer rollout_correction(const Problem& problem, const RolloutCorrectionOptions& options);
+Answer rollout_metrics(const Problem& problem, const RolloutMetricsOptions& options);
+
+Answer log1mexp(const Problem& problem);
+Answer tanh_normal_log_prob(const Problem& problem);
+
+}  // namespace rlguard::test::reference

@@ -1,0 +1,45 @@
+// What the rows of the table are made from.
+#pragma once
+
+#include "laws/operation.h"
+
+namespace rlguard::test {
+
+/// On this grid, which rounding to half precision keeps, no ratio comes near enough to a clip
+/// bound for float32 and the reference to disagree about its side.
+inline Argument log_probs(std::string name, bool differentiable) {
+  return {.name = std::move(name),
+          .differentiable = differentiable,
+          .mean = -2,
+          .spread = 0.4,
+          .step = 1.0 / 1024};
+}
+
+inline Argument numbers(std::string name, bool differentiable = true) {
+  return {.name = std::move(name),
+          .differentiable = differentiable,
+          .may_be_integer = true,
+          .mean = 1.5,
+          .spread = 3};
+}
+
+inline Result result_of(const Guarded& out) {
+  return {{{"value", out.value}}, out.valid, out.health};
+}
+inline Result result_of(const Reduced& out) { return {{{"value", out.value}}, {}, out.health}; }
+
+template <class Options>
+Options for_call(Options options, const Call& call) {
+  options.on_nonfinite = call.policy;
+  if constexpr (requires { options.offsets; }) options.offsets = call.offsets;
+  if constexpr (requires { options.dim; }) {
+    // Packed data has one dimension, and names its rows by -1.
+    if (call.offsets && options.dim == 1) options.dim = -1;
+  }
+  return options;
+}
+
+/// The losses, advantages, rollout correction and log-probabilities.
+std::vector<Operation> step_rows();
+
+}  // namespace rlguard::test
