@@ -36,17 +36,24 @@ rlguard_add_part(rlguard ops SOURCES
   src/api/dispatch.cpp
   src/api/functions.cpp
   src/api/health.cpp
+  src/api/step.cpp
   src/monitor/running_stats.cpp
+  src/ops/advantages.cpp
   src/ops/autograd.cpp
   src/ops/call.cpp
-  src/ops/health_text.cpp
+  src/ops/densities.cpp
+  src/ops/health.cpp
   src/ops/job.cpp
   src/ops/log_ratio.cpp
   src/ops/losses.cpp
   src/ops/lowering.cpp
+  src/ops/metric_names.cpp
   src/ops/normalize.cpp
+  src/ops/packing.cpp
   src/ops/registry.cpp
+  src/ops/rollout.cpp
   src/ops/running_stats.cpp
+  src/ops/screen.cpp
   src/ops/services.cpp
   src/ops/statistics.cpp
   src/ops/temperature.cpp

@@ -28,8 +28,8 @@ struct GaeOptions {
 };
 
 /// Generalised advantage estimation, not whitened; `returns` is `value + values`.
-RLGUARD_API Advantages gae(const at::Tensor& rewards, const at::Tensor& values, const Mask& mask = {},
-                           const GaeOptions& options = {});
+RLGUARD_API Advantages gae(const at::Tensor& rewards, const at::Tensor& values,
+                           const Mask& mask = {}, const GaeOptions& options = {});
 
 struct ReturnsOptions {
   double gamma = 1.0;
@@ -41,7 +41,8 @@ struct ReturnsOptions {
 };
 
 /// The discounted sum of the rewards from each step on, as both `value` and `returns`.
-RLGUARD_API Advantages discounted_returns(const at::Tensor& rewards, const Mask& mask = {}, const ReturnsOptions& options = {});
+RLGUARD_API Advantages discounted_returns(const at::Tensor& rewards, const Mask& mask = {},
+                                          const ReturnsOptions& options = {});
 
 struct VtraceOptions {
   double gamma = 1.0;
@@ -60,8 +61,8 @@ struct VtraceOptions {
 };
 
 /// V-trace: `value` is the policy-gradient advantage, and `returns` the corrected value target.
-RLGUARD_API Advantages vtrace(const at::Tensor& rewards, const at::Tensor& values, const at::Tensor& log_probs,
-                              const at::Tensor& behavior_log_probs, const Mask& mask = {},
-                              const VtraceOptions& options = {});
+RLGUARD_API Advantages vtrace(const at::Tensor& rewards, const at::Tensor& values,
+                              const at::Tensor& log_probs, const at::Tensor& behavior_log_probs,
+                              const Mask& mask = {}, const VtraceOptions& options = {});
 
 }  // namespace rlguard

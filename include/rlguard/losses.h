@@ -33,7 +33,8 @@ struct PolicyLossOptions {
 
 /// A policy-gradient loss; with no `old_log_probs`, on-policy. `advantages` and `weights` hold a
 /// value per token or per row. The metrics are `pg_clipfrac`, `pg_clipfrac_lower` and `ppo_kl`.
-RLGUARD_API Loss policy_loss(const at::Tensor& log_probs, const std::optional<at::Tensor>& old_log_probs,
+RLGUARD_API Loss policy_loss(const at::Tensor& log_probs,
+                             const std::optional<at::Tensor>& old_log_probs,
                              const at::Tensor& advantages, const Mask& mask = {},
                              const PolicyLossOptions& options = {});
 
@@ -62,8 +63,9 @@ struct ValueLossOptions {
 };
 
 /// Half the larger squared error of the value and the clipped value. The metric is `vf_clipfrac`.
-RLGUARD_API Loss value_loss(const at::Tensor& values, const at::Tensor& old_values, const at::Tensor& returns,
-                            const Mask& mask = {}, const ValueLossOptions& options = {});
+RLGUARD_API Loss value_loss(const at::Tensor& values, const at::Tensor& old_values,
+                            const at::Tensor& returns, const Mask& mask = {},
+                            const ValueLossOptions& options = {});
 
 struct AggregateOptions {
   std::optional<std::string> reduction = std::nullopt;
@@ -73,6 +75,7 @@ struct AggregateOptions {
 };
 
 /// Reduces a per-token loss of the caller's own.
-RLGUARD_API Loss aggregate(const at::Tensor& x, const Mask& mask = {}, const AggregateOptions& options = {});
+RLGUARD_API Loss aggregate(const at::Tensor& x, const Mask& mask = {},
+                           const AggregateOptions& options = {});
 
 }  // namespace rlguard

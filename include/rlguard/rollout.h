@@ -37,8 +37,10 @@ struct RolloutCorrection {
   Health health;
 };
 
-RLGUARD_API RolloutCorrection rollout_correction(const at::Tensor& log_probs, const at::Tensor& rollout_log_probs,
-                                                 const Mask& mask = {}, const RolloutCorrectionOptions& options = {});
+RLGUARD_API RolloutCorrection rollout_correction(const at::Tensor& log_probs,
+                                                 const at::Tensor& rollout_log_probs,
+                                                 const Mask& mask = {},
+                                                 const RolloutCorrectionOptions& options = {});
 
 struct RolloutMetricsOptions {
   std::optional<double> veto = std::nullopt;  ///< Adds the two veto metrics.
@@ -53,7 +55,9 @@ struct RolloutMetrics {
 };
 
 /// Every drift metric, under verl's names, from one read of the data.
-RLGUARD_API RolloutMetrics rollout_metrics(const at::Tensor& log_probs, const at::Tensor& rollout_log_probs,
-                                           const Mask& mask = {}, const RolloutMetricsOptions& options = {});
+RLGUARD_API RolloutMetrics rollout_metrics(const at::Tensor& log_probs,
+                                           const at::Tensor& rollout_log_probs,
+                                           const Mask& mask = {},
+                                           const RolloutMetricsOptions& options = {});
 
 }  // namespace rlguard

@@ -34,6 +34,9 @@ _PYTHON_TYPES: dict[str, tuple[type, str]] = {
     "float": (numbers.Real, "a number"),
     "int": (numbers.Integral, "an integer"),
     "bool": (bool, "a bool"),
+    "List[Tensor]": (list, "a list of tensors"),
+    "List[float]": (list, "a list of numbers"),
+    "List[str]": (list, "a list of strings"),
     "str": (str, "a string"),
     "Generator": (torch.Generator, "a torch.Generator"),
 }
@@ -48,11 +51,17 @@ def _find_type_error(op: Any, args: tuple[Any, ...], options: dict[str, Any]) ->
         type_name = str(argument.type)
         if value is None and (type_name.startswith("Optional") or argument.name not in given):
             continue
-        expected, text = _PYTHON_TYPES[type_name.removeprefix("Optional[").removesuffix("]")]
-        if not isinstance(value, expected):
-            operation = op._schema.name.removeprefix("rlguard::")
-            came = type(value).__name__
-            return TypeError(f"{operation}: {argument.name} must be {text}, but got {came}")
+        if type_name.startswith("Optional["):
+            type_name = type_name.removeprefix("Optional[").removesuffix("]")
+        items = [value]
+        if type_name.startswith("List[") and isinstance(value, list):
+            items, type_name = value, type_name.removeprefix("List[").removesuffix("]")
+        expected, text = _PYTHON_TYPES[type_name]
+        for item in items:
+            if not isinstance(item, expected):
+                operation = op._schema.name.removeprefix("rlguard::")
+                came = type(item).__name__
+                return TypeError(f"{operation}: {argument.name} must be {text}, but got {came}")
     return None
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from rlguard._library import call, ops
+from rlguard._library import ops
+from rlguard._packing import call_packed
 from rlguard._results import Guarded, OnNonfinite, guarded
 
 
@@ -15,7 +16,12 @@ def masked_log_ratio(
     *,
     clamp: float | None = 20.0,
     on_nonfinite: OnNonfinite = "skip",
+    offsets: Tensor | None = None,
 ) -> Guarded:
     """``log_p - log_q`` within ``±clamp``, and 0 where not used. Differentiable in both."""
     op = ops.masked_log_ratio.default
-    return guarded(call(op, log_p, log_q, mask, clamp=clamp, on_nonfinite=on_nonfinite))
+    return guarded(
+        call_packed(
+            op, (0, 1), log_p, log_q, mask, clamp=clamp, on_nonfinite=on_nonfinite, offsets=offsets
+        )
+    )

@@ -8,14 +8,30 @@ import torch
 from torch import Tensor
 
 from rlguard._library import call, ops
+from rlguard._packing import call_packed
 from rlguard._results import Guarded, OnNonfinite, guarded
 
 
 def l2_normalize(
-    x: Tensor, mask: Tensor | None = None, *, dim: int = -1, on_nonfinite: OnNonfinite = "skip"
+    x: Tensor,
+    mask: Tensor | None = None,
+    *,
+    dim: int = -1,
+    on_nonfinite: OnNonfinite = "skip",
+    offsets: Tensor | None = None,
 ) -> Guarded:
     """Unit vectors along ``dim``, in the dtype of ``x``. A zero vector gives 0."""
-    return guarded(call(ops.l2_normalize.default, x, mask, dim=dim, on_nonfinite=on_nonfinite))
+    return guarded(
+        call_packed(
+            ops.l2_normalize.default,
+            (0, 1),
+            x,
+            mask,
+            dim=dim,
+            on_nonfinite=on_nonfinite,
+            offsets=offsets,
+        )
+    )
 
 
 def normc_(weight: Tensor, std: float = 1.0, *, generator: torch.Generator | None = None) -> Tensor:
@@ -34,10 +50,21 @@ def whiten(
     correction: float = 1,
     center: bool = True,
     on_nonfinite: OnNonfinite = "skip",
+    offsets: Tensor | None = None,
 ) -> Guarded:
     """``(x - mean) / sqrt(var + eps)``; ``center=False`` adds the mean back. Differentiable."""
     options = {"dim": dim, "eps": eps, "correction": correction, "center": center}
-    return guarded(call(ops.whiten.default, x, mask, **options, on_nonfinite=on_nonfinite))
+    return guarded(
+        call_packed(
+            ops.whiten.default,
+            (0, 1),
+            x,
+            mask,
+            **options,
+            on_nonfinite=on_nonfinite,
+            offsets=offsets,
+        )
+    )
 
 
 def group_normalize(

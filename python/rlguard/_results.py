@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from rlguard._health import Health
@@ -55,20 +54,45 @@ class Loss:
     health: Health
 
 
+@dataclass(frozen=True, eq=False)
+class Screened:
+    """The positions that a loss on the screened tensors will use."""
+
+    valid: Tensor
+    health: Health
+
+
+@dataclass(frozen=True, eq=False)
+class Advantages:
+    """Advantages, and the ``returns`` that are the value function's target."""
+
+    value: Tensor
+    returns: Tensor
+    valid: Tensor
+    health: Health
+
+
+@dataclass(frozen=True, eq=False)
+class RolloutCorrection:
+    """Importance weights, and in ``valid`` the mask to train on."""
+
+    value: Tensor
+    valid: Tensor
+    metrics: dict[str, Tensor]
+    health: Health
+
+
+@dataclass(frozen=True, eq=False)
+class RolloutMetrics:
+    """Drift metrics, under verl's names."""
+
+    metrics: dict[str, Tensor]
+    health: Health
+
+
 def guarded(results: Sequence[Tensor]) -> Guarded:
     return Guarded(results[0], results[1], Health(results[2]))
 
 
 def reduced(results: Sequence[Tensor]) -> Reduced:
     return Reduced(results[0], Health(results[1]))
-
-
-def to_numbers(metrics: Mapping[str, Tensor]) -> dict[str, float]:
-    """The metrics as plain numbers for a logger, from one device-to-host copy."""
-    for name, value in metrics.items():
-        if value.dim() != 0:
-            came = f"shape {list(value.shape)}"
-            raise ValueError(f"to_numbers: {name} must be a 0-dim tensor, but got {came}")
-    if not metrics:
-        return {}
-    return dict(zip(metrics, torch.stack(list(metrics.values())).tolist(), strict=True))

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from rlguard._health import Health
 from rlguard._library import call, ops
+from rlguard._packing import call_packed
 from rlguard._results import OnNonfinite, Reduced, Stats, reduced
 
 
@@ -16,10 +17,18 @@ def masked_stats(
     dim: int | None = None,
     correction: float = 1,
     on_nonfinite: OnNonfinite = "skip",
+    offsets: Tensor | None = None,
 ) -> Stats:
     """Count, sum, mean, var, std, min and max from one read. The middle four are differentiable."""
-    total, mean, var, std, low, high, count, health = call(
-        ops.masked_stats.default, x, mask, dim=dim, correction=correction, on_nonfinite=on_nonfinite
+    total, mean, var, std, low, high, count, health = call_packed(
+        ops.masked_stats.default,
+        (),
+        x,
+        mask,
+        dim=dim,
+        correction=correction,
+        on_nonfinite=on_nonfinite,
+        offsets=offsets,
     )
     return Stats(count, total, mean, var, std, low, high, Health(health))
 
@@ -30,9 +39,20 @@ def masked_mean(
     *,
     dim: int | None = None,
     on_nonfinite: OnNonfinite = "skip",
+    offsets: Tensor | None = None,
 ) -> Reduced:
     """The mean of the used positions, or 0 if there is none. Differentiable."""
-    return reduced(call(ops.masked_mean.default, x, mask, dim=dim, on_nonfinite=on_nonfinite))
+    return reduced(
+        call_packed(
+            ops.masked_mean.default,
+            (),
+            x,
+            mask,
+            dim=dim,
+            on_nonfinite=on_nonfinite,
+            offsets=offsets,
+        )
+    )
 
 
 def pearson(

@@ -28,13 +28,6 @@ Guarded call_groups(const char* overload, const at::Tensor& scores, c10::IValue 
                       {scores, std::move(groups), o.baseline, o.scale, o.eps, o.on_nonfinite}));
 }
 
-Metrics named(std::initializer_list<const char*> names, const at::Tensor& values) {
-  Metrics metrics;
-  int64_t k = 0;
-  for (const char* name : names) metrics.emplace(name, values[k++]);
-  return metrics;
-}
-
 }  // namespace
 
 std::map<std::string, double> to_numbers(const Metrics& metrics) {
@@ -54,8 +47,8 @@ std::map<std::string, double> to_numbers(const Metrics& metrics) {
 
 Guarded masked_log_ratio(const at::Tensor& log_p, const at::Tensor& log_q, const Mask& mask,
                          const LogRatioOptions& options) {
-  return guarded(call("masked_log_ratio",
-                      {log_p, log_q, optional(mask), options.clamp, options.on_nonfinite}));
+  return guarded(call("masked_log_ratio", {log_p, log_q, optional(mask), options.clamp,
+                                           options.on_nonfinite, optional(options.offsets)}));
 }
 
 Guarded apply_temperature(const at::Tensor& logits, const NumberOrTensor& temperature,
@@ -70,7 +63,8 @@ Guarded apply_temperature_(const at::Tensor& logits, const NumberOrTensor& tempe
 }
 
 Guarded l2_normalize(const at::Tensor& x, const Mask& mask, const L2NormalizeOptions& options) {
-  return guarded(call("l2_normalize", {x, optional(mask), options.dim, options.on_nonfinite}));
+  return guarded(call("l2_normalize", {x, optional(mask), options.dim, options.on_nonfinite,
+                                       optional(options.offsets)}));
 }
 
 at::Tensor normc_(const at::Tensor& weight, double std, const NormcOptions& options) {
@@ -80,7 +74,7 @@ at::Tensor normc_(const at::Tensor& weight, double std, const NormcOptions& opti
 
 Guarded whiten(const at::Tensor& x, const Mask& mask, const WhitenOptions& options) {
   return guarded(call("whiten", {x, optional(mask), options.dim, options.eps, options.correction,
-                                 options.center, options.on_nonfinite}));
+                                 options.center, options.on_nonfinite, optional(options.offsets)}));
 }
 
 Guarded group_normalize(const at::Tensor& scores, int64_t groups,
@@ -94,13 +88,14 @@ Guarded group_normalize(const at::Tensor& scores, const at::Tensor& groups,
 }
 
 Stats masked_stats(const at::Tensor& x, const Mask& mask, const StatsOptions& options) {
-  const auto r = call("masked_stats",
-                      {x, optional(mask), options.dim, options.correction, options.on_nonfinite});
+  const auto r = call("masked_stats", {x, optional(mask), options.dim, options.correction,
+                                       options.on_nonfinite, optional(options.offsets)});
   return {r[6], r[0], r[1], r[2], r[3], r[4], r[5], Health(r[7])};
 }
 
 Reduced masked_mean(const at::Tensor& x, const Mask& mask, const MeanOptions& options) {
-  return reduced(call("masked_mean", {x, optional(mask), options.dim, options.on_nonfinite}));
+  return reduced(call("masked_mean", {x, optional(mask), options.dim, options.on_nonfinite,
+                                      optional(options.offsets)}));
 }
 
 Reduced pearson(const at::Tensor& x, const at::Tensor& y, const Mask& mask,
@@ -108,15 +103,21 @@ Reduced pearson(const at::Tensor& x, const at::Tensor& y, const Mask& mask,
   return reduced(call("pearson", {x, y, optional(mask), options.on_nonfinite}));
 }
 
-Loss policy_loss(const at::Tensor& log_probs, const at::Tensor& old_log_probs,
-                 const at::Tensor& advantages, const Mask& mask, const PolicyLossOptions& options) {
-  const auto r = call(
-      "policy_loss", {log_probs, old_log_probs, advantages, optional(mask), options.kind,
-                      options.clip_low, options.clip_high, options.dual_clip,
-                      optional(options.weights), options.reduction, options.denominator.number(),
-                      optional(options.denominator.tensor()), options.clamp, options.on_nonfinite});
-  return {r[0], options.reduction == "none" ? r[1] : at::Tensor(),
-          named({"pg_clipfrac", "pg_clipfrac_lower", "ppo_kl"}, r[2]), Health(r[3])};
+Screened screen(const std::vector<at::Tensor>& tensors, const Mask& mask,
+                const ScreenOptions& options) {
+  const auto results =
+      call("screen", {tensors, optional(mask), options.on_nonfinite, optional(options.offsets)});
+  return {results[0], Health(results[1])};
+}
+
+Guarded log1mexp(const at::Tensor& x, const Mask& mask, const GuardOptions& options) {
+  return guarded(call("log1mexp", {x, optional(mask), options.on_nonfinite}));
+}
+
+Guarded tanh_normal_log_prob(const at::Tensor& u, const at::Tensor& loc, const at::Tensor& scale,
+                             const Mask& mask, const GuardOptions& options) {
+  return guarded(
+      call("tanh_normal_log_prob", {u, loc, scale, optional(mask), options.on_nonfinite}));
 }
 
 }  // namespace rlguard

@@ -1,14 +1,13 @@
-// The Health class, and the two operators through which Python shares its logic.
+// The Health class, and the operators through which Python shares its logic and the metrics' names.
 #include "rlguard/health.h"
 
-#include <ATen/ops/cat.h>
-#include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
 #include <ostream>
 
-#include "ops/health_text.h"
+#include "ops/health.h"
+#include "ops/metric_names.h"
 
 namespace rlguard {
 namespace {
@@ -17,19 +16,6 @@ using namespace kernels;
 
 at::Tensor word(const at::Tensor& record, HealthWord index) {
   return record.defined() ? record[index] : at::zeros({}, at::kLong);
-}
-
-at::Tensor add_records(const at::Tensor& earlier, const at::Tensor& later) {
-  TORCH_CHECK_VALUE(earlier.device() == later.device(),
-                    "Health: both terms of a sum must be on one device, but got ", earlier.device(),
-                    " and ", later.device());
-  // The sum speaks for the first term with a bad value, or else the first that saturated.
-  const auto gravity = [](const at::Tensor& record) {
-    return at::where(record[kBad].gt(0), 2, record[kSaturated].clamp_max(1));
-  };
-  const at::Tensor rest = at::where(gravity(later).gt(gravity(earlier)), later, earlier);
-  return at::cat(
-      {earlier.slice(0, 0, kCulprit).add(later.slice(0, 0, kCulprit)), rest.slice(0, kCulprit)});
 }
 
 }  // namespace
@@ -62,13 +48,15 @@ std::string Health::str() const {
 
 Health Health::operator+(const Health& later) const {
   if (!record_.defined()) return later;
-  return later.record_.defined() ? Health(add_records(record_, later.record_)) : *this;
+  return later.record_.defined() ? Health(ops::add_healths(record_, later.record_)) : *this;
 }
 
 std::ostream& operator<<(std::ostream& out, const Health& health) { return out << health.str(); }
 
 TORCH_LIBRARY_FRAGMENT(rlguard, library) {
-  library.def("_health_add(Tensor earlier, Tensor later) -> Tensor", add_records);
+  library.def("_health_add(Tensor earlier, Tensor later) -> Tensor", ops::add_healths);
+  library.def("_metric_names(str operation) -> str[]",
+              [](const std::string& operation) { return ops::metric_names(operation); });
   library.def("_health_text(Tensor record) -> str",
               [](const at::Tensor& record) { return Health(record).str(); });
 }

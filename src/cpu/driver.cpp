@@ -87,10 +87,11 @@ class Worker {
       settled = finish(rows);
     }
     if (work_.schedule.bundled_length() > 0) return settled.remaps;
+    write_row(launch_.row_kept, rows, panel_.kept);
     write_row(launch_.row_used, rows, panel_.used);
     int64_t empty = rows.count - static_cast<int64_t>(settled.live_rows);
     for (int slot = 0; launch_.geometry.offsets != nullptr && slot < rows.count; ++slot) {
-      empty -= launch_.geometry.span(rows.first + slot).length == 0 ? 1 : 0;
+      empty -= launch_.geometry.is_spare(rows.first + slot) ? 1 : 0;
     }
     tally_.words[kernels::kEmptyRows] += empty;
     return settled.remaps;
@@ -157,7 +158,7 @@ class Driver {
               target,
               toolkit,
               formula_,
-              Schedule(launch_, toolkit.lanes, Schedule::bundle(launch_)),
+              Schedule(launch_, toolkit.lanes, !formula_.recurs, Schedule::bundle(launch_)),
               takes_over_dropping(launch_, launch),
               formula_.passes(launch_)},
         schedule_(work_.schedule),

@@ -100,6 +100,11 @@ HWY_INLINE Lanes<T> exp(Lanes<T> x) {
 }
 
 template <class T>
+HWY_INLINE Lanes<T> log(Lanes<T> x) {
+  return hn::Log(Tag<T>(), x.raw);
+}
+
+template <class T>
 HWY_INLINE Lanes<T> unit_for(Lanes<T> x) {
   using Bits = math::ExponentBits<T>;
   const hn::RebindToSigned<Tag<T>> ints;

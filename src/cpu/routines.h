@@ -130,7 +130,8 @@ struct Steps {
         [&](int i) HWY_ATTR { return order(orders.plan[i]); });
     const typename F::Params params = params_of(launch);
 
-    Run<F, T, kHopeful> run(tile, origin, first_step, steps, poison);
+    Run<F, T, kHopeful> run(tile, origin, first_step, steps, poison,
+                            V(math::bad_fill<F>(launch.policy)));
     auto record = math::zeroed<V, math::RowRecord<F, V>>();
     if constexpr (math::kScans<F>) {
       if (tile.records && any(run.used() > V(0))) record.state = F::scan(params, plan, run);
@@ -154,7 +155,10 @@ struct Steps {
     tile.flawed = false;
     tile.saturated = 0;
     for (int origin = 0; origin < tile.strips * kLanes<T>; origin += kLanes<T>) {
-      for (int step = 0; step < tile.steps; step += run_steps) {
+      for (int done_steps = 0; done_steps < tile.steps; done_steps += run_steps) {
+        const bool backward = F::kRecurs && tile.maps;
+        const int step =
+            backward ? (tile.steps - 1) / run_steps * run_steps - done_steps : done_steps;
         const int steps = std::min(run_steps, tile.steps - step);
         T fields[kMaxRecordFields][kLanes<T>];
         bool done = false;
@@ -182,6 +186,7 @@ struct Steps {
       const Wide dropped = math::one_if<Wide>(record.counts.used < used);
       store_wide(dropped, panel.orders.dropped + slot);
       store_wide(dropped, panel.orders.remap + slot);
+      record.counts.kept.store(panel.kept + slot);
       record.counts.used.store(panel.used + slot);
       totals.add(Wide::iota() < Wide(rows - slot), record.counts, Wide(0), dropped);
       if constexpr (math::kHasTotal<F>) {

@@ -1,6 +1,7 @@
 // A run: a few dozen vectors of a tile, as a formula sees them.
 #pragma once
 
+#include "cpu/recurrence.h"
 #include "cpu/target.h"
 #include "cpu/twin.h"
 
@@ -22,7 +23,12 @@ class Run {
     HWY_INLINE Position(Run& run, int64_t index, V offset)
         : run_(run), index_(index), offset_(offset) {}
 
-    HWY_INLINE V operator[](int k) const { return run_.load(run_.inputs_[k] + index_); }
+    HWY_INLINE V operator[](int k) const {
+      return run_.load((k < F::kInputs ? run_.inputs_[k] : run_.stashes_[k - F::kInputs]) + index_);
+    }
+    HWY_INLINE void stash(int k, V x) const {
+      run_.store(x, run_.stashes_[k - F::kInputs] + index_);
+    }
     HWY_INLINE math::Place<V> place() const { return {run_.first_.block, offset_}; }
 
     HWY_INLINE V if_used(V x) const { return kHopeful ? x : only(used(), x); }
@@ -47,6 +53,8 @@ class Run {
     }
 
    private:
+    friend Run;
+
     HWY_INLINE V status() const { return run_.load(run_.status_ + index_); }
     HWY_INLINE Mask used() const { return status() > V(0); }
     HWY_INLINE V used_or(V x, V otherwise) const {
@@ -60,9 +68,12 @@ class Run {
 
   /// An even number of steps from `first_step` on, of the strip that starts at element `origin` of
   /// the tile.
-  HWY_INLINE Run(const Tile<T>& tile, int origin, int first_step, int steps, V poison)
+  HWY_INLINE Run(const Tile<T>& tile, int origin, int first_step, int steps, V poison, V bad_fill)
       : status_(tile.status),
         keep_(tile.keep),
+        carries_(tile.carries),
+        origin_(origin),
+        across_(tile.across),
         pitch_(tile.pitch),
         begin_(origin + first_step * pitch_),
         end_(begin_ + steps * pitch_),
@@ -70,6 +81,7 @@ class Run {
         poison_(poison),
         counts_{V(kHopeful ? steps : 0), V(kHopeful ? steps : 0), V(0), V(0)} {
     math::repeat<F::kInputs>([&](int k) HWY_ATTR { inputs_[k] = tile.inputs[k]; });
+    math::repeat<F::kStashes>([&](int k) HWY_ATTR { stashes_[k] = tile.stashes[k]; });
     math::repeat<F::kOutputs>([&](int k) HWY_ATTR { outputs_[k] = tile.outputs[k]; });
     // Tiles are aligned, so none straddles two blocks.
     constexpr int64_t kBlock = math::Place<V>::kBlock;
@@ -78,7 +90,7 @@ class Run {
     const Half offset =
         start + (tile.across ? Half(0) : Half::iota() + Half(first_step * kLanes<T>));
     first_ = {V(static_cast<double>(block)), {offset, offset + advance_.first * Half(0.5)}};
-    if constexpr (!kHopeful) screen(V(tile.bad_fill));
+    if constexpr (!kHopeful) screen(bad_fill);
   }
 
   template <class Body>
@@ -103,6 +115,24 @@ class Run {
       offset = offset + advance_;
     }
     ++passes_;
+  }
+
+  template <class Step>
+  HWY_INLINE void recur(int k, V last, Step step) {
+    Recurrence<T> recurrence;
+    each([&](const Position& at) HWY_ATTR {
+      const math::Affine<V> map = step(at);
+      const V offset = select(at.used(), map.offset, at.status());
+      const V gain = at.used_or(map.gain, V(1));
+      recurrence.push(offset.first, gain.first);
+      recurrence.push(offset.second, gain.second);
+    });
+    T* carry = carries_[k - F::kInputs] + origin_;
+    const Half carried = Half::load(carry);
+    const T* later = recurrence.solve(select(carried == Half(math::kInfinity), last.first, carried),
+                                      across_, carry);
+    for (int64_t i = begin_; i < end_; i += pitch_, later += kLanes<T>)
+      Half::load(later).store(stashes_[k - F::kInputs] + i);
   }
 
   /// Whether what a hopeful run did can stand.
@@ -154,9 +184,13 @@ class Run {
   static constexpr uintptr_t kAhead = F::kAdds ? 1024 : 2048;
 
   const T* inputs_[F::kInputs];
+  T* stashes_[F::kStashes + 1];
   T* outputs_[F::kOutputs + 1];
   T* status_;
   const uint8_t* keep_;
+  T (*carries_)[kSlotStride];
+  int origin_;
+  bool across_;
   int64_t pitch_, begin_, end_;
   V advance_, poison_;
   math::Place<V> first_;

@@ -50,7 +50,7 @@ class Schedule {
     return static_cast<int>(length);
   }
 
-  Schedule(const Launch& launch, int lanes, int bundled_length)
+  Schedule(const Launch& launch, int lanes, bool may_split, int bundled_length)
       : geometry_(launch.geometry), bundled_length_(bundled_length) {
     if (bundled_length > 0) tile_length_ -= kTileLength % std::lcm(bundled_length, kGrain);
     if (geometry_.rows == 0) return;
@@ -72,7 +72,7 @@ class Schedule {
     panels_ = panels_per_line_ * (geometry_.rows / neighbours);
 
     const int64_t wanted = std::min(kEnoughTasks / panels_, length * width_ / kTaskSize);
-    if (!ragged && wanted > 1) {
+    if (may_split && !ragged && wanted > 1) {
       chunk_length_ = round_up(divide_up(length, wanted), across_ ? kRunSteps : tile_length_);
       chunks_ = divide_up(length, chunk_length_);
     }

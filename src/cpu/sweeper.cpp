@@ -51,7 +51,9 @@ void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns recor
   tile.records = pass == Pass::kFirst && work_.passes.settles;
   tile.maps = pass != Pass::kFirst || work_.passes.maps_early;
   tile.status = buffers_.status;
-  tile.bad_fill = launch_.policy == math::Policy::kPropagate ? T(math::kNan) : T(0);
+  tile.carries = buffers_.carries;
+  std::ranges::copy(buffers_.stashes, tile.stashes);
+  const bool backward = work_.formula.recurs && tile.maps;
 
   const int stride = tile.across ? kRunSteps : work_.schedule.tile_length();
   for (int slot = 0; slot < (tile.across ? 1 : rows.count); ++slot) {
@@ -61,7 +63,11 @@ void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns recor
     Window window{rows.index, 0, 0, 0, 0};
     window.row.at[0] += slot;
     tile.slot = slot;
-    for (int64_t done = 0; done < part.length; done += stride) {
+    for (int k = 0; backward && k < kernels::kMaxStashes; ++k) {
+      std::fill_n(buffers_.carries[k], tile.across ? kSlotStride : kMaxLanes, T(math::kInfinity));
+    }
+    for (int64_t passed = 0; passed < part.length; passed += stride) {
+      const int64_t done = backward ? (part.length - 1) / stride * stride - passed : passed;
       const auto positions = static_cast<int>(std::min<int64_t>(stride, part.length - done));
       tile.first_position = part.begin + done;
       tile.fresh = done == 0;

@@ -12,6 +12,8 @@ struct TileBuffers {
   static constexpr int kSize = kTileCapacity + 5 * kMaxLanes;
 
   alignas(64) T inputs[kernels::kMaxInputs][kSize];
+  alignas(64) T stashes[kernels::kMaxStashes][kSize];
+  alignas(64) T carries[kernels::kMaxStashes][kSlotStride];
   alignas(64) T outputs[kernels::kMaxOutputs][kSize];
   alignas(64) T status[kSize];
   alignas(64) uint8_t keep[kSize];

@@ -18,6 +18,7 @@ constexpr Routines<T> routines_of() {
                        math::kFieldsOf<typename S::RowRecord, Wide>,
                        math::kFieldsOf<typename S::PoolRecord, Wide>,
                        math::kFieldsOf<math::PlanOf<F, Wide>, Wide>,
+                       F::kRecurs,
                        {},
                        S::passes,
                        S::prepare,
@@ -31,6 +32,12 @@ constexpr Routines<T> routines_of() {
   static_assert(math::kFieldsOf<math::PlanOf<F, Wide>, Wide> <= kMaxPlanFields);
   for (int k = 0; k < F::kInputs; ++k) routines.domains[k] = F::domain(k);
   return routines;
+}
+
+template <class F, class T>
+  requires(F::kRecurs && std::is_same_v<T, float>)
+constexpr Routines<T> routines_of() {
+  return {};
 }
 
 template <class T, class... Formulas>

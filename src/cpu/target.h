@@ -18,7 +18,7 @@ inline constexpr int kMaxLanes = 16;
 inline constexpr int kSlots = 256;
 /// Room for vectors that overhang; it also keeps columns in different cache sets.
 inline constexpr int kSlotStride = kSlots + kMaxLanes;
-inline constexpr int kMaxRecordFields = 24;
+inline constexpr int kMaxRecordFields = 60;
 inline constexpr int kMaxPlanFields = 12;
 
 /// Evenly spaced elements of a tensor, or those that `order` picks.
@@ -63,6 +63,7 @@ struct Panel {
   Table<kernels::kMaxRowInputs> inputs;
   Table<kernels::kMaxRowOutputs> outputs;
   Table<4> faults;  ///< The fields of a math::Finding.
+  double kept[kSlotStride];
   double used[kSlotStride];
   Orders<T> orders;
 };
@@ -82,10 +83,12 @@ struct Settled {
 template <class T>
 struct Tile {
   const T* inputs[kernels::kMaxInputs];
+  T* stashes[kernels::kMaxStashes];
+  /// For each stash, what `recur` hands to the run before; +inf until a row has begun.
+  T (*carries)[kSlotStride];
   T* outputs[kernels::kMaxOutputs];
   const uint8_t* keep;
   T* status;  ///< Scratch.
-  T bad_fill;
 
   bool across;
   int slot;
@@ -107,6 +110,7 @@ struct Tile {
 template <class T>
 struct Routines {
   int inputs, outputs, row_inputs, row_outputs, row_fields, pool_fields, plan_fields;
+  bool recurs;
   math::Domain domains[kernels::kMaxInputs];
   kernels::Passes (*passes)(const Launch&);
 

@@ -37,7 +37,8 @@ void run_as(const kernels::Launch& launch, kernels::Services& services) {
   const int64_t rows = launch.geometry.rows;
   const auto passes = kernels::Passes::of<F>(launch);
   // Remapping split rows of a pool would cost a loss a third kernel.
-  const Teams teams = Teams::of(launch, rows > 0 && !(launch.pooled && passes.remaps));
+  const Teams teams = Teams::of(
+      launch, rows > 0 && !F::kWholeRows && !(launch.pooled && passes.remaps), F::kRecurs);
   const bool split = teams.chunks > 1 && passes.settles;
   const bool finishes = split || launch.pooled;
   const bool maps_after = finishes && (passes.maps_late || (split && passes.remaps));
@@ -75,7 +76,8 @@ void run_as(const kernels::Launch& launch, kernels::Services& services) {
 template <class... Formulas>
 void run_from(kernels::FormulaList<Formulas...> /*catalog*/, const kernels::Launch& launch,
               kernels::Services& services) {
-  constexpr std::array kFloat32{run_as<Formulas, float>...};
+  constexpr std::array kFloat32{
+      run_as<Formulas, std::conditional_t<Formulas::kRecurs, double, float>>...};
   constexpr std::array kFloat64{run_as<Formulas, double>...};
   (launch.float64 ? kFloat64 : kFloat32)[launch.formula](launch, services);
 }

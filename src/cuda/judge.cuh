@@ -51,10 +51,9 @@ class Judge {
     orders.dropped = dropped;
     orders.wanted = orders.wanted || (dropped && task_.passes.remaps);
     if (!leads) return;
+    store_row(launch.row_kept, row, record.counts.kept);
     store_row(launch.row_used, row, used);
-    const bool spare =
-        launch.geometry.offsets != nullptr && launch.geometry.span(number).length == 0;
-    tally_.words[kernels::kEmptyRows] += used == 0 && !spare;
+    tally_.words[kernels::kEmptyRows] += used == 0 && !launch.geometry.is_spare(number);
   }
 
   /// The whole block calls this.

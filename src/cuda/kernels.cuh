@@ -39,12 +39,16 @@ __device__ __forceinline__ void pass(const Task<F, T>& task, const Seat& seat,
                                      math::RowRecord<F, double>& record, kernels::Tally& tally) {
   constexpr int kRunsInT = 8;
   const bool maps = !first || task.passes.maps_early;
+  const int64_t sweep = int64_t{seat.team_size} * kRun;
+  const int64_t last_start = F::kRecurs ? (seat.end - 1) / sweep * sweep : 0;
+  auto carries =
+      math::from_fields<math::Array<T, F::kStashes>>([](int) { return T(math::kInfinity); });
   for (int64_t start = seat.begin; start < seat.end;) {
     math::RowRecord<F, T> recent{};
 #pragma unroll 1
-    for (int n = 0; n < kRunsInT && start < seat.end;
-         ++n, start += int64_t{seat.team_size} * kRun) {
-      Run<F, T> run(task.launch, seat, start, orders.dropped, orders.poison);
+    for (int n = 0; n < kRunsInT && start < seat.end; ++n, start += sweep) {
+      Run<F, T> run(task.launch, seat, F::kRecurs ? last_start - start : start, orders.dropped,
+                    orders.poison, carries.items);
       math::RowRecord<F, T> part{};
       if constexpr (math::kScans<F>) {
         if (first && run.used() > 0) part.state = F::scan(task.params, orders.plan, run);

@@ -48,6 +48,24 @@ __device__ __noinline__ void reduce(S& value, int size) {
                                      [&](Field x) { return __shfl_sync(kWholeWarp, x, leader); });
 }
 
+/// Applies the warp's maps to `carry`, the last lane's first. Gives the value that this lane's map
+/// meets. Only the warp need call it together.
+template <class T>
+__device__ __forceinline__ T scan_warp_backward(math::Affine<T> map, T& carry) {
+  const int lane = static_cast<int>(threadIdx.x) % kWarp;
+#pragma unroll 1
+  for (int reach = 1; reach < kWarp; reach *= 2) {
+    const T offset = __shfl_down_sync(kWholeWarp, map.offset, reach);
+    const T gain = __shfl_down_sync(kWholeWarp, map.gain, reach);
+    if (lane + reach < kWarp) map = map.after({offset, gain});
+  }
+  const T own = map(carry);
+  const T next = __shfl_down_sync(kWholeWarp, own, 1);
+  const T met = lane + 1 < kWarp ? next : carry;
+  carry = __shfl_sync(kWholeWarp, own, 0);
+  return met;
+}
+
 __device__ __forceinline__ void reduce_block(kernels::Tally& tally) {
   auto fields = math::from_fields<TallyFields>([&](int w) { return tally.words[w]; });
   reduce<int64_t>(fields, kBlock);

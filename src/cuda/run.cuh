@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/memory.cuh"
-#include "cuda/teams.h"
+#include "cuda/reduce.cuh"
 
 namespace rlguard::cuda {
 
@@ -50,6 +50,7 @@ class Run {
 
     __device__ __forceinline__ T operator[](int k) const { return run_.inputs_[k][pack_].at[i_]; }
 
+    __device__ __forceinline__ void stash(int k, T x) const { run_.inputs_[k][pack_].at[i_] = x; }
     __device__ __forceinline__ math::Place<T> place() const {
       const int64_t position = run_.start_of(number_ / kPack) + number_ % kPack;
       const int64_t block = position / math::Place<T>::kBlock;
@@ -75,6 +76,8 @@ class Run {
     }
 
    private:
+    friend Run;
+
     __device__ __forceinline__ bool used() const { return status() > 0; }
     __device__ __forceinline__ T status() const { return run_.status_[pack_].at[i_]; }
 
@@ -85,9 +88,9 @@ class Run {
 
   /// Loads and screens the run at `start`. A team's packs lie side by side, so its loads coalesce.
   __device__ __forceinline__ Run(const kernels::Launch& launch, const Seat& seat, int64_t start,
-                                 bool dropped, T poison)
-      : launch_(launch), seat_(seat), start_(start), poison_(poison) {
-    const T bad_fill = launch.policy == math::Policy::kPropagate ? T(math::kNan) : T(0);
+                                 bool dropped, T poison, T* carries)
+      : launch_(launch), seat_(seat), start_(start), poison_(poison), carries_(carries) {
+    const auto bad_fill = static_cast<T>(math::bad_fill<F>(launch.policy));
     Pack<bool> keep[kPacks];
     math::repeat<kPacks>([&](int p) {
       const Stretch part = stretch(p);
@@ -128,10 +131,33 @@ class Run {
     for (int turns = 0; turns < kRun; ++turns) {
       const Position at(*this, 0, turns);
       body(at);
-      math::repeat<F::kInputs>([&](int k) { turn(inputs_[k]); });
+      math::repeat<F::kInputs + F::kStashes>([&](int k) { turn(inputs_[k]); });
       math::repeat<F::kOutputs>([&](int k) { turn(outputs_[k]); });
       turn(status_);
     }
+  }
+
+  /// The team is one thread or a warp. Each thread composes its pack, and a scan joins the packs.
+  template <class Step>
+  __device__ __forceinline__ void recur(int k, T last, Step step) {
+    T& carry = carries_[k - F::kInputs];
+    carry = carry == T(math::kInfinity) ? last : carry;
+    math::repeat<kPacks>([&](int from_end) {
+      const int first = (kPacks - 1 - from_end) * kPack;
+      math::Affine<T> maps[kPack];
+      math::Affine<T> whole{0, 1};
+      math::repeat<kPack>([&](int i) {
+        const Position at(*this, first + i);
+        maps[i] = at.used() ? step(at) : math::Affine<T>{at.status(), 1};
+        whole = whole.after(maps[i]);
+      });
+      T later = seat_.team_size == 1 ? std::exchange(carry, whole(carry))
+                                     : scan_warp_backward(whole, carry);
+      math::repeat<kPack>([&](int back) {
+        Position(*this, first + kPack - 1 - back).stash(k, later);
+        later = maps[kPack - 1 - back](later);
+      });
+    });
   }
 
   __device__ __forceinline__ T used() const { return counts_.used; }
@@ -180,7 +206,9 @@ class Run {
   const Seat& seat_;
   int64_t start_;
   T poison_;
-  Pack<T> inputs_[F::kInputs][kPacks];
+  T* carries_;  ///< For each stash, what `recur` hands to the run before; +inf until a row has
+                ///< begun.
+  Pack<T> inputs_[F::kInputs + F::kStashes][kPacks] = {};
   Pack<T> outputs_[F::kOutputs > 0 ? F::kOutputs : 1][kPacks] = {};
   Pack<T> status_[kPacks];  ///< 1 where used, and elsewhere what the outputs must hold.
   math::Counts<T> counts_{};

@@ -23,7 +23,8 @@ struct Teams {
   int64_t chunks;
   int64_t chunk_length;
 
-  static Teams of(const kernels::Launch& launch, bool may_split) {
+  /// A row that `recurs` goes whole to one thread or one warp.
+  static Teams of(const kernels::Launch& launch, bool may_split, bool recurs) {
     const kernels::Geometry& geometry = launch.geometry;
     const kernels::Strides& strides = launch.inputs[0].strides;
     const bool ragged = geometry.offsets != nullptr;
@@ -35,6 +36,8 @@ struct Teams {
     const int size = ragged              ? std::max(size_for(length), kWarp)
                      : rows_are_adjacent ? 1
                                          : size_for(length);
+
+    if (recurs) return {size > 2 ? kWarp : 1, 1, geometry.length};
 
     // A chunk gives each thread at least two runs.
     const int64_t sweep = int64_t{size} * kRun;

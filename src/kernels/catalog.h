@@ -1,13 +1,18 @@
 // Every formula. Each back end builds its table of kernels from this list, so none can miss one.
 #pragma once
 
+#include "math/densities.h"
 #include "math/log_ratio.h"
-#include "math/ppo.h"
+#include "math/penalties.h"
+#include "math/policy_objectives.h"
+#include "math/rollout_correction.h"
 #include "math/running_moments.h"
 #include "math/screen.h"
+#include "math/sequence_loss.h"
 #include "math/standardize.h"
 #include "math/statistics.h"
 #include "math/temperature.h"
+#include "math/trace.h"
 #include "math/unit_vector.h"
 
 namespace rlguard::kernels {
@@ -33,6 +38,17 @@ using Catalog =
                 math::Stats, math::StatsGradient, math::Mean, math::MeanGradient,              //
                 math::Pearson, math::PearsonGradient,                                          //
                 math::RunningUpdate, math::RunningNormalize, math::RunningNormalizeGradient,   //
-                math::TokenLoss<math::Ppo>, math::TokenLossGradient<math::Ppo>>;
+                math::TokenLoss<math::Ppo>, math::TokenLossGradient<math::Ppo>,                //
+                math::TokenLoss<math::Cispo>, math::TokenLossGradient<math::Cispo>,            //
+                math::TokenLoss<math::Sapo>, math::TokenLossGradient<math::Sapo>,              //
+                math::TokenLoss<math::Kl>, math::TokenLossGradient<math::Kl>,                  //
+                math::TokenLoss<math::ValueError>, math::TokenLossGradient<math::ValueError>,  //
+                math::TokenLoss<math::Identity>, math::TokenLossGradient<math::Identity>,      //
+                math::SequenceLoss<math::Gspo>, math::SequenceTerms<math::Gspo>,               //
+                math::SequenceLoss<math::Gmpo>, math::SequenceTerms<math::Gmpo>,               //
+                math::Trace<false>, math::Trace<true>,                                         //
+                math::RolloutMetrics, math::CorrectionMetrics, math::CorrectionWeights,        //
+                math::Log1mexp<false>, math::Log1mexp<true>, math::TanhNormal<false>,
+                math::TanhNormal<true>>;
 
 }  // namespace rlguard::kernels

@@ -39,11 +39,11 @@ struct Label {
   static constexpr int kMaxRank = 8;
   static constexpr int kMaxArguments = 8;
 
-  char names[104];  ///< The operation, then each argument, with spaces between.
+  char names[128];  ///< The operation, then each argument, with spaces between.
   int64_t sizes[kMaxRank];
-  uint8_t argument_ranks[kMaxArguments];
+  uint8_t argument_ranks[kMaxArguments];  ///< Above kMaxRank, indices are printed flat.
   uint8_t broadcast_dims[kMaxArguments];  ///< A bit for each dimension of size 1.
-  uint8_t rank;                           ///< Above kMaxRank, indices are printed flat.
+  uint8_t rank;
   uint8_t policy;
   uint8_t counts_rows;
   uint8_t unused[5];

@@ -8,10 +8,11 @@
 namespace rlguard::kernels {
 
 inline constexpr int kMaxRowDims = 4;
-inline constexpr int kMaxInputs = 6;
-inline constexpr int kMaxOutputs = 2;
+inline constexpr int kMaxInputs = 8;
+inline constexpr int kMaxStashes = 3;
+inline constexpr int kMaxOutputs = 3;
 inline constexpr int kMaxRowInputs = 6;
-inline constexpr int kMaxRowOutputs = 6;
+inline constexpr int kMaxRowOutputs = 20;
 
 /// In elements. A stride of 0 broadcasts.
 struct Strides {
@@ -50,8 +51,8 @@ struct Geometry {
   int64_t rows;
   int64_t length;  ///< Of each row; with `offsets`, of all rows together.
   int64_t row_sizes[kMaxRowDims];
-  /// If set, row r holds the positions order[offsets[r]] to order[offsets[r + 1] - 1]. Rows of no
-  /// length are then spare, and not counted as empty.
+  /// If set, row r holds the positions offsets[r] to offsets[r + 1] - 1, or those that `order`
+  /// lists there. With an `order`, rows of no length are spare, and not counted as empty.
   const int64_t* offsets;
   const int64_t* order;
   Strides index;  ///< Of the row-major index by which culprits are named.
@@ -69,6 +70,10 @@ struct Geometry {
   RLGUARD_INLINE Span span(int64_t row) const {
     if (offsets == nullptr) return {0, length};
     return {offsets[row], offsets[row + 1] - offsets[row]};
+  }
+
+  RLGUARD_INLINE bool is_spare(int64_t row) const {
+    return order != nullptr && span(row).length == 0;
   }
 
   /// The number of steps from a row's origin to position `span.begin + i`.
@@ -92,14 +97,17 @@ struct Launch {
   Operand valid;
   Operand row_inputs[kMaxRowInputs];
   Operand row_outputs[kMaxRowOutputs];
-  Operand row_used;   ///< Receives each row's count of used positions.
+  Operand row_kept;   ///< Receives each row's count of kept positions.
+  Operand row_used;   ///< And of used ones.
   Operand pool_used;  ///< Receives their sum.
 
   int64_t* health;  ///< kHealthWords, or null.
   int64_t label[kLabelWords];
   const void* params;  ///< The formula's Params, in host memory.
 
-  bool writes() const { return outputs[0].present() || outputs[1].present() || valid.present(); }
+  bool writes() const {
+    return outputs[0].present() || outputs[1].present() || outputs[2].present() || valid.present();
+  }
 };
 
 RLGUARD_INLINE void report_finding(const math::Finding<double>& finding, const Geometry& geometry,

@@ -27,6 +27,13 @@ RLGUARD_INLINE Array<BigSum<V>, N> merge(const Array<BigSum<V>, N>& a,
   return sums;
 }
 
+/// A sum of one term.
+template <class V>
+RLGUARD_INLINE BigSum<V> to_big_sum(const Scaled<V>& term) {
+  const V exponent = only(abs(term.mantissa) > V(0), max(term.exponent - V(64), V(0)));
+  return {shifted(term.mantissa, term.exponent - exponent), exponent};
+}
+
 /// Completes the plain sum of a run. Only if that is very large or NaN is the run read again, for
 /// `exact_term(at)`, a Scaled.
 template <class Run, class Term, class V>

@@ -9,6 +9,9 @@ namespace rlguard::math {
 enum class Domain : uint8_t {
   kUnchecked,  ///< An incoming gradient, or an input that the formula judges itself.
   kFinite,
+  kNegative,  ///< This and the rest are finite too.
+  kNonNegative,
+  kPositive,
 };
 
 /// Why a value is bad. Lanes hold these as numbers.
@@ -62,23 +65,42 @@ struct Finding {
   RLGUARD_FIELDS(kind, argument, place);
 };
 
+template <class V>
+struct Counts {
+  V kept, used, clamped, saturated;
+  RLGUARD_FIELDS(kept, used, clamped, saturated);
+};
+inline constexpr int kCountFields = 4;
+
+/// x -> offset + gain * x.
+template <class V>
+struct Affine {
+  V offset, gain;
+
+  RLGUARD_INLINE V operator()(V x) const { return offset + gain * x; }
+  RLGUARD_INLINE Affine after(const Affine& inner) const {
+    return {(*this)(inner.offset), gain * inner.gain};
+  }
+};
+
 /// What `finish` reads and fills in for a row, or for the whole batch if rows are pooled.
 template <class F, class W>
 struct Row {
   Array<W, F::kRowInputs> in;
-  W used;  ///< If 0, so is every field of the state.
+  W used;    ///< If 0, so is every field of the state.
+  W poison;  ///< NaN if a bad value of the row propagates, else 0.
   Array<W, F::kRowOutputs> out;
   W saturated;
   W remap;  ///< Nonzero if what an early map wrote is wrong.
   Finding<W> fault;
-  RLGUARD_FIELDS(in, used, out, saturated, remap, fault);
+  RLGUARD_FIELDS(in, used, poison, out, saturated, remap, fault);
 };
 
 /// The defaults that a formula overrides. For each row, a driver calls:
 ///
 ///   prepare(params, row inputs) -> Plan   constants for `scan` and for an early `map`
 ///   scan(params, plan, run) -> State      on each short run of the row; then `merge(a, b)`
-///   pool(params, state, used) -> Total    only if all rows are reduced together; then `merge`
+///   pool(params, state, counts) -> Total  only if all rows are reduced together; then `merge`
 ///   finish(params, state or total, row) -> Plan
 ///   map(params, plan, run)                on each run, if there are outputs
 ///
@@ -89,8 +111,14 @@ struct Row {
 /// ignore positions that are not used, but for `at.add_unmasked`, which is for terms that have been
 /// through `at.if_used`.
 ///
+/// `at.stash(k, value)` keeps a value, which `at[k]` then reads; k counts on from the inputs.
+/// `run.recur(k, last, step)` solves x = step(at)(x at the next used position) backward along the
+/// row, from `last` beyond its end, and stashes as k each position's next x. `step` gives an
+/// Affine.
+///
 /// Runs have lanes V of the compute type T. Rows have wide lanes W: float64 where there is one.
 struct Formula {
+  static constexpr int kStashes = 0;
   static constexpr int kOutputs = 0;
   static constexpr int kRowInputs = 0;
   static constexpr int kRowOutputs = 0;
@@ -101,6 +129,16 @@ struct Formula {
   static constexpr bool kAdds = true;
   /// Whether the health counts each row as one position, judged by `finish`.
   static constexpr bool kCountsRows = false;
+
+  /// Whether `map` calls `recur`. Errors build up along a row, so the CPU and CUDA then use
+  /// float64.
+  static constexpr bool kRecurs = false;
+  /// Whether CUDA must not split a row among blocks, so that the formula takes one kernel.
+  static constexpr bool kWholeRows = false;
+  /// Whether "propagate" makes all that a late map writes in a flawed row NaN.
+  static constexpr bool kPoisonsRows = true;
+  /// Whether a bad position is written as NaN under every policy.
+  static constexpr bool kMarksSkipped = false;
 
   struct Params {};
   template <class V>

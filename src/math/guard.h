@@ -34,7 +34,10 @@ using TotalOf = typename TotalType<F, V>::Type;
 
 template <class V>
 RLGUARD_INLINE MaskOf<V> in_domain(Domain domain, V x) {
-  return domain == Domain::kFinite ? is_finite(x) : V(0) == V(0);
+  if (domain == Domain::kUnchecked) return V(0) == V(0);
+  if (domain == Domain::kFinite) return is_finite(x);
+  if (domain == Domain::kNonNegative) return is_finite(x) && x >= V(0);
+  return is_finite(x) && (domain == Domain::kPositive ? x : -x) > V(0);
 }
 
 /// 0 where every input is in its domain and NaN elsewhere, for one multiply-add an input.
@@ -42,17 +45,13 @@ template <class F, class V, class Inputs>
 RLGUARD_INLINE V fault_probe(const Inputs& in) {
   V probe(0);
   repeat<F::kInputs>([&](int k) {
-    if (F::domain(k) != Domain::kUnchecked) probe = probe + in[k] * V(0);
+    if (F::domain(k) == Domain::kUnchecked) return;
+    probe =
+        probe + (F::domain(k) == Domain::kFinite ? in[k] * V(0)
+                                                 : only(!in_domain(F::domain(k), in[k]), V(kNan)));
   });
   return probe;
 }
-
-template <class V>
-struct Counts {
-  V kept, used, clamped, saturated;
-  RLGUARD_FIELDS(kept, used, clamped, saturated);
-};
-inline constexpr int kCountFields = 4;
 
 /// A formula's state and the driver's counts, for part of a row, a row or many. All 0 when empty.
 template <class V, class S>
@@ -103,12 +102,20 @@ RLGUARD_INLINE Counts<W> admit(Policy policy, const Counts<W>& counts, MaskOf<W>
           only(!flawed, counts.saturated)};
 }
 
+/// What the outputs hold at a bad position.
+template <class F>
+RLGUARD_INLINE double bad_fill(Policy policy) {
+  return F::kMarksSkipped || policy == Policy::kPropagate ? kNan : 0;
+}
+
 /// What an admitted row adds to the pool.
 template <class F, class T, class W>
 RLGUARD_INLINE PoolRecord<F, W> pool_row(const typename F::Params& params,
                                          const RowRecord<F, W>& row) {
   if constexpr (kHasTotal<F>) {
-    return {row.counts, F::template pool<T>(params, row.state, row.counts.used)};
+    Counts<W> counts = row.counts;
+    const TotalOf<F, W> total = F::template pool<T>(params, row.state, counts);
+    return {counts, total};
   } else {
     return row;
   }
@@ -130,6 +137,7 @@ RLGUARD_INLINE Verdict<F, W> conclude(const typename F::Params& params, Policy p
   Row<F, W>& row = verdict.row;
   row.in = in;
   row.used = record.counts.used;
+  if (policy == Policy::kPropagate) row.poison = only(flawed, W(kNan));
   if constexpr (kFinishes<F>) {
     const auto state = map_fields<TotalOf<F, W>, W>(
         record.state, [&](const W& lane) { return only(row.used > W(0), lane); });
@@ -139,8 +147,9 @@ RLGUARD_INLINE Verdict<F, W> conclude(const typename F::Params& params, Policy p
       verdict.plan = F::template finish<T>(params, state, row);
     }
     if (policy == Policy::kPropagate) {
-      verdict.poison = only(flawed || row.fault.kind > W(0), W(kNan));
-      repeat<F::kRowOutputs>([&](int k) { row.out[k] = row.out[k] + verdict.poison; });
+      const W poison = row.poison + only(row.fault.kind > W(0), W(kNan));
+      repeat<F::kRowOutputs>([&](int k) { row.out[k] = row.out[k] + poison; });
+      if (F::kPoisonsRows) verdict.poison = poison;
     }
   } else {
     verdict.plan = prepare_row<F, T>(params, in);

@@ -103,6 +103,12 @@ RLGUARD_INLINE T exp_normal(T x) {
   return std::exp(x);
 }
 
+/// Within 4 ulp for any finite x > 0, subnormals included; some number for other values.
+template <std::floating_point T>
+RLGUARD_INLINE T log(T x) {
+  return std::log(x);
+}
+
 /// The power of two that brings |x| into [1, 2), kept within the normal range: multiplying by it is
 /// exact. Finite for every x. The unit for a unit is its reciprocal.
 template <std::floating_point T>

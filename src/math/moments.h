@@ -72,6 +72,14 @@ RLGUARD_INLINE Moments<V> scan_moments(Run& run, int k) {
   return {count, low, high, sum, unit, centre, offset, max(second - first * offset, V(0))};
 }
 
+/// Moments from their results; `low` and `high` are the mean.
+template <class V>
+RLGUARD_INLINE Moments<V> moments_of(V count, V mean, V variance) {
+  const V unit = unit_for(max(abs(mean), sqrt(variance)));
+  const V zero(0);
+  return {count, mean, mean, {zero, zero}, unit, mean * unit, zero, variance * unit * unit * count};
+}
+
 /// The same moments in a unit that is no larger.
 template <class V>
 RLGUARD_INLINE Moments<V> in_unit(Moments<V> m, V unit) {
@@ -141,14 +149,14 @@ struct Comoments {
   RLGUARD_FIELDS(x, y, products);
 };
 
-/// The comoments of inputs 0 and 1 over a run.
+/// The comoments of inputs `a` and `b` over a run.
 template <class Run, class V = typename Run::Lanes>
-RLGUARD_INLINE Comoments<V> scan_comoments(Run& run) {
+RLGUARD_INLINE Comoments<V> scan_comoments(Run& run, int a, int b) {
   using T = typename Run::Real;
-  Comoments<V> m{scan_moments(run, 0), scan_moments(run, 1), V(0)};
+  Comoments<V> m{scan_moments(run, a), scan_moments(run, b), V(0)};
   const Centring<V> x = centring<T>(m.x);
   const Centring<V> y = centring<T>(m.y);
-  run.each([&](auto& at) { at.add(m.products, x(at[0]) * y(at[1])); });
+  run.each([&](auto& at) { at.add(m.products, x(at[a]) * y(at[b])); });
   return m;
 }
 

@@ -10,19 +10,11 @@ struct RunningUpdate : FromMoments {
   static constexpr int kRowInputs = 6;
   static constexpr int kRowOutputs = 2;
 
-  template <class W>
-  RLGUARD_INLINE static Moments<W> restore(W count, W mean, W variance) {
-    const W unit = unit_for(max(abs(mean), sqrt(variance)));
-    const W zero(0);
-    return {count, mean,        mean, {zero, zero},
-            unit,  mean * unit, zero, variance * unit * unit * count};
-  }
-
   template <class T, class W>
   RLGUARD_INLINE static void finish(const Params& /*params*/, const Moments<W>& batch,
                                     Row<RunningUpdate, W>& row) {
-    const Moments<W> own = restore(row.in[0], row.in[1], row.in[2]);
-    const Moments<W> other = restore(row.in[3], row.in[4], row.in[5]);
+    const Moments<W> own = moments_of(row.in[0], row.in[1], row.in[2]);
+    const Moments<W> other = moments_of(row.in[3], row.in[4], row.in[5]);
     const Moments<W> added = merge_unless_empty(other, other.count, batch, batch.count);
     const Moments<W> all = merge_unless_empty(own, own.count, added, added.count);
     const MaskOf<W> changes = added.count > W(0);

@@ -18,6 +18,25 @@ RLGUARD_INLINE Scaled<V> scaled(V x) {
   return {x * unit_for(x), exponent_of(x)};
 }
 
+/// The same number, with its mantissa brought into [1, 2).
+template <class V>
+RLGUARD_INLINE Scaled<V> normalized(const Scaled<V>& x) {
+  return {x.mantissa * unit_for(x.mantissa), x.exponent + exponent_of(x.mantissa)};
+}
+
+template <class V>
+RLGUARD_INLINE Scaled<V> only(MaskOf<V> mask, const Scaled<V>& x) {
+  return {only(mask, x.mantissa), x.exponent};
+}
+
+/// a - b, even if that overflows.
+template <class V>
+RLGUARD_INLINE Scaled<V> exact_difference(V a, V b) {
+  const MaskOf<V> fits = is_finite(a - b);
+  const Scaled<V> x = scaled(select(fits, a - b, a * V(0.5) - b * V(0.5)));
+  return {x.mantissa, x.exponent + one_if<V>(!fits)};
+}
+
 /// Up to five factors from `scaled` can be multiplied before the mantissa could underflow.
 template <class V>
 RLGUARD_INLINE Scaled<V> operator*(const Scaled<V>& a, const Scaled<V>& b) {

@@ -4,9 +4,9 @@
 
 namespace rlguard::math {
 
-/// Inputs: any one tensor. Gives nothing but the driver's own `valid` and health.
+/// Inputs: any tensors. Gives nothing but the driver's own `valid` and health.
 struct Screen : Formula {
-  static constexpr int kInputs = 1;
+  static constexpr int kInputs = 8;
   static constexpr bool kMapsEarly = true;
 };
 

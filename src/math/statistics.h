@@ -25,7 +25,7 @@ struct FromComoments : Formula {
 
   template <class Params, class Plan, class Run>
   RLGUARD_INLINE static auto scan(const Params& /*params*/, const Plan& /*plan*/, Run& run) {
-    return scan_comoments(run);
+    return scan_comoments(run, 0, 1);
   }
 };
 

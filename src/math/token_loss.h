@@ -1,6 +1,6 @@
 // Any loss that is a sum of terms per token, with every reduction, in one pass each way.
 //
-// An Objective has kInputs, kTerms (the loss, then its metrics) and Params, and `on<T, V>(params)`
+// An Objective has kInputs, kTerms (the loss, then its metrics) and Params, and `On<T, V>(params)`
 // binds it to a lane type. That gives, for a position `at`:
 //
 //   terms(at)          the terms, with the loss times kLift; one that is not finite is asked for
@@ -71,63 +71,28 @@ RLGUARD_INLINE void put_with_care(Run& run, Plain plain, Careful careful) {
   if (any(is_nan(probe))) run.each_rarely([&](auto& at) { at.put(0, careful(at)); });
 }
 
-/// Output, only without a reduction: the loss per token. Row input: the given denominator.
+/// The base of a loss's forward formula. Row input: the given denominator.
 /// Row outputs: the loss; what it was divided by, or 0 if it has no gradient; the metrics.
 template <class Objective>
-struct TokenLoss : Formula {
+struct ReducedLoss : Formula {
   static constexpr int kTerms = Objective::kTerms;
   static constexpr int kInputs = Objective::kInputs;
-  static constexpr int kOutputs = 1;
   static constexpr int kRowInputs = 1;
   static constexpr int kRowOutputs = 1 + kTerms;
-  static constexpr bool kMapsEarly = true;
   using Params = LossParams<Objective>;
 
   template <class V>
-  using State = Array<BigSum<V>, kTerms>;
-  template <class V>
   using Total = LossTotal<V, kTerms>;
 
-  template <class Run, class V>
-  RLGUARD_INLINE static State<V> scan(const Params& params, const Plan<V>& /*plan*/, Run& run) {
-    const auto objective = Objective::template on<typename Run::Real, V>(params.objective);
-    auto plain = from_fields<Array<V, kTerms>>([](int) { return V(0); });
-    run.each([&](auto& at) {
-      const Array<V, kTerms> terms = objective.terms(at);
-      at.clamped(objective.is_clamped(at));
-      repeat<kTerms>([&](int k) { at.add(plain[k], terms[k]); });
-    });
-    plain[0] = plain[0] * V(1 / kLift);
-    State<V> sums{};
-    repeat<kTerms>([&](int k) {
-      sums[k] = Objective::is_share(k)
-                    ? BigSum<V>{plain[k], V(0)}
-                    : big_sum(run, plain[k], [&](auto& at) { return objective.exact_term(at, k); });
-    });
-    return sums;
-  }
-
-  template <class Run, class V>
-  RLGUARD_INLINE static void map(const Params& params, const Plan<V>& /*plan*/, Run& run) {
-    const auto objective = Objective::template on<typename Run::Real, V>(params.objective);
-    const V largest(kLargest<typename Run::Real>);
-    const auto plain = [&](auto& at) { return objective.terms(at)[0] * V(1 / kLift); };
-    put_with_care(run, plain, [&](auto& at) {
-      const V value = mended(plain(at), objective.exact_term(at, 0));
-      at.saturated(abs(value) > largest);
-      return within(value, largest);
-    });
-  }
-
   template <class T, class W>
-  RLGUARD_INLINE static Total<W> pool(const Params& params, State<W> sums, W used) {
-    if (params.reduction.row_means) sums[0].mantissa = sums[0].mantissa / used;
+  RLGUARD_INLINE static Total<W> pool(const Params& params, Array<BigSum<W>, kTerms> sums,
+                                      Counts<W>& counts) {
+    if (params.reduction.row_means) sums[0].mantissa = sums[0].mantissa / counts.used;
     return {sums, W(1)};
   }
 
-  template <class T, class W>
-  RLGUARD_INLINE static void finish(const Params& params, const Total<W>& total,
-                                    Row<TokenLoss, W>& row) {
+  template <class T, class F, class W>
+  RLGUARD_INLINE static void finish(const Params& params, const Total<W>& total, Row<F, W>& row) {
     W divisor(1);
     if (params.reduction.divisor == Reduction::kTokens) divisor = row.used;
     if (params.reduction.divisor == Reduction::kRows) divisor = total.rows;
@@ -149,6 +114,70 @@ struct TokenLoss : Formula {
   }
 };
 
+/// Output, only without a reduction: the loss per token.
+template <class Objective>
+struct TokenLoss : ReducedLoss<Objective> {
+  static constexpr int kTerms = Objective::kTerms;
+  static constexpr int kOutputs = 1;
+  static constexpr bool kMapsEarly = true;
+  using Params = LossParams<Objective>;
+
+  template <class V>
+  using State = Array<BigSum<V>, kTerms>;
+  template <class V>
+  using Plan = Nothing<V>;
+
+  template <class Run, class V>
+  RLGUARD_INLINE static State<V> scan(const Params& params, const Plan<V>& /*plan*/, Run& run) {
+    const auto objective = typename Objective::template On<typename Run::Real, V>(params.objective);
+    auto plain = from_fields<Array<V, kTerms>>([](int) { return V(0); });
+    run.each([&](auto& at) {
+      const Array<V, kTerms> terms = objective.terms(at);
+      at.clamped(objective.is_clamped(at));
+      repeat<kTerms>([&](int k) { at.add(plain[k], terms[k]); });
+    });
+    plain[0] = plain[0] * V(1 / kLift);
+    State<V> sums{};
+    repeat<kTerms>([&](int k) {
+      sums[k] = Objective::is_share(k)
+                    ? BigSum<V>{plain[k], V(0)}
+                    : big_sum(run, plain[k], [&](auto& at) { return objective.exact_term(at, k); });
+    });
+    return sums;
+  }
+
+  template <class Run, class V>
+  RLGUARD_INLINE static void map(const Params& params, const Plan<V>& /*plan*/, Run& run) {
+    const auto objective = typename Objective::template On<typename Run::Real, V>(params.objective);
+    const V largest(kLargest<typename Run::Real>);
+    const auto plain = [&](auto& at) { return objective.terms(at)[0] * V(1 / kLift); };
+    put_with_care(run, plain, [&](auto& at) {
+      const V value = mended(plain(at), objective.exact_term(at, 0));
+      at.saturated(abs(value) > largest);
+      return within(value, largest);
+    });
+  }
+};
+
+/// What a row's slopes are multiplied by.
+template <class V>
+struct GradientScale {
+  V live;
+  V plain;  ///< Through `unlifted`.
+  Scaled<V> exact;
+  RLGUARD_FIELDS(live, plain, exact);
+};
+
+/// `in` holds the row inputs of TokenLossGradient.
+template <class W>
+RLGUARD_INLINE GradientScale<W> gradient_scale(const Reduction& reduction, const Array<W, 3>& in) {
+  const W count = reduction.row_means ? in[2] : W(1);
+  const W scale = in[0] / (in[1] * count);
+  return {one_if<W>(!(in[1] == W(0)) && in[2] > W(0)),
+          select(scale == W(0) && abs(in[0]) > W(0), W(kNan), unlifted(scale)),
+          scaled(in[0]) / (scaled(in[1]) * scaled(count))};
+}
+
 /// Last input: the incoming gradient per token, or 1. Row inputs: the incoming gradient of a
 /// reduced loss, or 1; the divisor that TokenLoss gave, or 1; the row's used tokens, or 1.
 template <class Objective>
@@ -164,25 +193,16 @@ struct TokenLossGradient : Formula {
   }
 
   template <class V>
-  struct Plan {
-    V live;
-    V scale;  ///< Through `unlifted`.
-    Scaled<V> exact_scale;
-    RLGUARD_FIELDS(live, scale, exact_scale);
-  };
+  using Plan = GradientScale<V>;
 
   template <class T, class W>
   RLGUARD_INLINE static Plan<W> prepare(const Params& params, const Array<W, 3>& in) {
-    const W count = params.reduction.row_means ? in[2] : W(1);
-    const Scaled<W> exact = scaled(in[0]) / (scaled(in[1]) * scaled(count));
-    const W scale = in[0] / (in[1] * count);
-    return {one_if<W>(!(in[1] == W(0)) && in[2] > W(0)),
-            select(scale == W(0) && abs(in[0]) > W(0), W(kNan), unlifted(scale)), exact};
+    return gradient_scale(params.reduction, in);
   }
 
   template <class Run, class V>
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& plan, Run& run) {
-    const auto objective = Objective::template on<typename Run::Real, V>(params.objective);
+    const auto objective = typename Objective::template On<typename Run::Real, V>(params.objective);
     const MaskOf<V> live = plan.live > V(0);
     const auto put = [&](auto plain, auto exact_scale) {
       put_with_care(
@@ -192,8 +212,8 @@ struct TokenLossGradient : Formula {
           });
     };
     if (!params.reduction.per_token) {
-      return put([&](auto& at) { return objective.slope(at) * plan.scale; },
-                 [&](auto& /*at*/) { return plan.exact_scale; });
+      return put([&](auto& at) { return objective.slope(at) * plan.plain; },
+                 [&](auto& /*at*/) { return plan.exact; });
     }
     // A saturated loss has no gradient; the zero is NaN wherever it may have been.
     put(

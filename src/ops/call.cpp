@@ -68,8 +68,7 @@ void Call::check_writable(const Input& input) const {
   }
 }
 
-Input Call::tensor(const char* name, Kinds kinds) const {
-  const c10::IValue& value = (*this)[name];
+Input Call::tensor(const char* name, Kinds kinds, const c10::IValue& value) const {
   const auto refuse_type = [&](std::string_view expected, std::string_view came) {
     C10_THROW_ERROR(TypeError, message(operation_, name, expected, came));
   };
@@ -95,9 +94,15 @@ Input Call::tensor_like(const char* name, Kinds kinds, const Input& data) const 
   return input;
 }
 
-Input Call::per_token_or_row(const char* name, const Input& data) const {
-  Input input = tensor(name, Kinds::kNumeric);
+Input Call::per_token_or_row(Input input, const Input& data) const {
   const int64_t rank = data.tensor.dim();
+  if (!(*this)["offsets"].isNone() && input.tensor.dim() > 0 &&
+      input.tensor.sym_sizes() != data.tensor.sym_sizes()) {
+    const c10::SymInt rows = tensor("offsets", Kinds::kInteger).tensor.sym_numel() - 1;
+    input.per_row = input.tensor.dim() <= 2 && input.tensor.sym_size(0) == rows &&
+                    (input.tensor.dim() == 1 || input.tensor.sym_size(1) == 1);
+    if (input.per_row) return input;
+  }
   if (input.tensor.dim() > 0 && !broadcasts_over(input.tensor, data.tensor, rank) &&
       !broadcasts_over(input.tensor, data.tensor, rank - 1)) {
     refuse_shape(input, "hold a value for each token or each row of", data);
@@ -142,8 +147,8 @@ std::optional<int64_t> Call::dim(const Input& data) const {
   return dim < 0 ? dim + rank : dim;
 }
 
-size_t Call::choice(std::string_view name, std::initializer_list<std::string_view> choices) const {
-  const std::string& given = (*this)[name].toStringRef();
+size_t Call::choice_of(std::string_view name, const std::string& given,
+                       std::initializer_list<std::string_view> choices) const {
   std::string plain = given;
   std::ranges::replace(plain, '-', '_');
   const auto* found = std::ranges::find(choices, plain);

@@ -39,11 +39,15 @@ class Call {
   const c10::IValue& operator[](std::string_view name) const;
 
   /// A tensor of the given kinds, on the device of the first tensor that was read.
-  Input tensor(const char* name, Kinds kinds) const;
+  Input tensor(const char* name, Kinds kinds) const { return tensor(name, kinds, (*this)[name]); }
+  Input tensor(const char* name, Kinds kinds, const c10::IValue& value) const;
   /// The same, in the shape of `data`.
   Input tensor_like(const char* name, Kinds kinds, const Input& data) const;
   /// A value for each position or each row of `data`.
-  Input per_token_or_row(const char* name, const Input& data) const;
+  Input per_token_or_row(Input input, const Input& data) const;
+  Input per_token_or_row(const char* name, const Input& data) const {
+    return per_token_or_row(tensor(name, Kinds::kNumeric), data);
+  }
   /// Undefined if there is none.
   at::Tensor mask(const Input& data) const;
 
@@ -54,8 +58,13 @@ class Call {
   /// Not negative; nothing for None.
   std::optional<int64_t> dim(const Input& data) const;
   /// The index of a string among `choices`, with hyphens read as underscores.
-  size_t choice(std::string_view name, std::initializer_list<std::string_view> choices) const;
+  size_t choice(std::string_view name, std::initializer_list<std::string_view> choices) const {
+    return choice_of(name, (*this)[name].toStringRef(), choices);
+  }
+  size_t choice_of(std::string_view name, const std::string& given,
+                   std::initializer_list<std::string_view> choices) const;
   Guard guard() const;
+  bool is_backward() const { return backward_; }
 
   /// In a backward pass: the incoming gradient of output k, which reads as 0 if there is none.
   Input gradient(int k) const;

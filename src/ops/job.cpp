@@ -5,7 +5,7 @@
 
 #include <cstring>
 
-#include "ops/health_text.h"
+#include "ops/health.h"
 #include "ops/lowering.h"
 #include "ops/scoped_backend.h"
 #include "ops/services.h"
@@ -61,7 +61,11 @@ ScopedBackend::ScopedBackend(const kernels::Backend* backend)
 
 ScopedBackend::~ScopedBackend() { innermost = outer_; }
 
-at::Tensor run_formula(int formula, bool counts_rows, const Job& job, const void* params) {
+bool reads_without_waiting(const at::Tensor& tensor) {
+  return tensor.is_cpu() && innermost == nullptr;
+}
+
+at::Tensor run_formula(FormulaInfo formula, const Job& job, const void* params) {
   const at::Tensor& data = job.data();
   at::Tensor health;
   if (job.guard.reports) {
@@ -70,10 +74,11 @@ at::Tensor run_formula(int formula, bool counts_rows, const Job& job, const void
   if (data.is_meta()) return health;
 
   kernels::Launch launch{};
-  launch.formula = formula;
+  launch.formula = formula.index;
+  launch.float64 = job.float64 || formula.recurs;
   launch.params = params;
   if (health.defined()) {
-    const kernels::Label label = label_of(job, counts_rows);
+    const kernels::Label label = label_of(job, formula.counts_rows);
     std::memcpy(launch.label, &label, sizeof label);
   }
 
@@ -83,9 +88,11 @@ at::Tensor run_formula(int formula, bool counts_rows, const Job& job, const void
     launch.in_place = !job.outputs.empty() && job.outputs[0].is_same(data);
     launch_on(*backend, job, launch);
   } else {
-    portable::run(formula, job, params, launch.label, health);
+    portable::run(formula.index, job, params, launch.label, health);
   }
 
+  if (health.defined() && job.earlier_health.defined())
+    health = add_healths(job.earlier_health, health);
   if (job.guard.raises && health[kernels::kBad].item<int64_t>() > 0) {
     throw NonFiniteError(describe(health));
   }

@@ -17,6 +17,7 @@ struct Input {
   at::Tensor tensor;
   const char* name = nullptr;  ///< Needed if a bad value can be found in it.
   double fill = 0;
+  bool per_row = false;  ///< In a packed batch: it holds one value for each row.
 };
 
 inline Input constant(double value) { return {{}, nullptr, value}; }
@@ -44,7 +45,8 @@ struct Job {
   c10::SmallVector<at::Tensor, kernels::kMaxOutputs> outputs;
   at::Tensor valid;
   c10::SmallVector<Input, kernels::kMaxRowInputs> row_inputs;
-  c10::SmallVector<at::Tensor, kernels::kMaxRowOutputs> row_outputs;
+  c10::SmallVector<at::Tensor, 6> row_outputs;
+  at::Tensor row_kept;
   at::Tensor row_used;
   at::Tensor pool_used;
   /// For ragged rows of 1-dimensional data; see kernels::Geometry.
@@ -52,17 +54,28 @@ struct Job {
   at::Tensor order;
   /// If `inputs[0]` is a reshaped argument, the argument: culprits are named by its indices.
   at::Tensor shown;
+  /// What was found before the formula runs; its health is added to this.
+  at::Tensor earlier_health;
 
   const at::Tensor& data() const { return inputs[0].tensor; }
   int64_t row_dim() const { return dim >= 0 ? dim : std::max<int64_t>(data().dim() - 1, 0); }
 };
 
-at::Tensor run_formula(int formula, bool counts_rows, const Job& job, const void* params);
+/// False on a device, and where a test has made the CPU stand in for one.
+bool reads_without_waiting(const at::Tensor& tensor);
+
+struct FormulaInfo {
+  int index;
+  bool counts_rows;
+  bool recurs;
+};
+
+at::Tensor run_formula(FormulaInfo formula, const Job& job, const void* params);
 
 /// Runs F on the back end for the data's device. Returns the health, unless the guard wants none.
 template <class F>
 at::Tensor run(const Job& job, const typename F::Params& params = {}) {
-  return run_formula(kernels::Catalog::index_of<F>(), F::kCountsRows, job, &params);
+  return run_formula({kernels::Catalog::index_of<F>(), F::kCountsRows, F::kRecurs}, job, &params);
 }
 
 }  // namespace rlguard::ops

@@ -6,11 +6,11 @@ namespace {
 Job log_ratio_job(const Call& call) {
   const Input log_p = call.tensor("log_p", Kinds::kFloating);
   const Input log_q = call.tensor_like("log_q", Kinds::kFloating, log_p);
-  return {.guard = call.guard(),
-          .float64 = has_float64({log_p, log_q}),
-          .by_position = true,
-          .mask = call.mask(log_p),
-          .inputs = {log_p, log_q}};
+  return packed(call, {.guard = call.guard(),
+                       .float64 = has_float64({log_p, log_q}),
+                       .by_position = true,
+                       .mask = call.mask(log_p),
+                       .inputs = {log_p, log_q}});
 }
 
 Tensors forward(const Call& call) {
@@ -31,7 +31,8 @@ Tensors backward(const Call& call) {
 Operators log_ratio_operators() {
   return {{"masked_log_ratio",
            "Tensor log_p, Tensor log_q, Tensor? mask=None, *, float? clamp=20.0, "
-           "str on_nonfinite='skip'",
+           "str on_nonfinite='skip'" +
+               offsets_argument(),
            kGuardedResult,
            forward,
            {.kernel = backward, .inputs = 2}}};

@@ -51,6 +51,10 @@ class Lowering {
         access == kWrite ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
     operand.dtype = dtype_of(tensor);
     if (level == kPool) return;
+    if (level == kRow && job_.offsets.defined()) {
+      operand.strides.rows[0] = tensor.numel() > 1 ? tensor.stride(0) : 0;
+      return;
+    }
     Entry& entry = entries_.emplace_back(Entry{&operand.strides, at::DimVector(sizes_.size(), 0)});
     const int64_t rank = std::min(tensor.dim(), std::ssize(sizes_) - (level == kRow ? 1 : 0));
     for (int64_t d = 0; d < rank; ++d) {
@@ -72,7 +76,7 @@ class Lowering {
     if (job_.offsets.defined()) {
       geometry.rows = geometry.row_sizes[0] = job_.offsets.numel() - 1;
       geometry.offsets = job_.offsets.const_data_ptr<int64_t>();
-      geometry.order = job_.order.const_data_ptr<int64_t>();
+      if (job_.order.defined()) geometry.order = job_.order.const_data_ptr<int64_t>();
       return true;
     }
 
@@ -136,7 +140,7 @@ class Lowering {
 bool lower(const Job& job, kernels::Launch& launch) {
   using enum Lowering::Level;
   using enum Lowering::Access;
-  launch.float64 = job.float64;
+
   launch.pooled = job.pooled;
   launch.policy = job.guard.policy;
   launch.by_position = job.by_position;
@@ -145,7 +149,7 @@ bool lower(const Job& job, kernels::Launch& launch) {
   const auto add_inputs = [&](const auto& inputs, Lowering::Level level, kernels::Operand* to) {
     for (const Input& input : inputs) {
       to->fill = input.fill;
-      lowering.add(input.tensor, level, kRead, *to++);
+      lowering.add(input.tensor, input.per_row ? kRow : level, kRead, *to++);
     }
   };
   const auto add_outputs = [&](const auto& outputs, Lowering::Level level, kernels::Operand* to) {
@@ -158,6 +162,7 @@ bool lower(const Job& job, kernels::Launch& launch) {
   add_outputs(job.row_outputs, finished, launch.row_outputs);
   lowering.add(job.mask, kPosition, kRead, launch.mask);
   lowering.add(job.valid, kPosition, kWrite, launch.valid);
+  lowering.add(job.row_kept, kRow, kWrite, launch.row_kept);
   lowering.add(job.row_used, kRow, kWrite, launch.row_used);
   lowering.add(job.pool_used, kPool, kWrite, launch.pool_used);
   return lowering.finish(launch.geometry);

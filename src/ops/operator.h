@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/call.h"
+#include "ops/packing.h"
 #include "ops/results.h"
 
 namespace rlguard::ops {
@@ -41,6 +42,10 @@ Operators normalize_operators();
 Operators statistics_operators();
 Operators running_stats_operators();
 Operators loss_operators();
+Operators advantage_operators();
+Operators rollout_operators();
+Operators density_operators();
+Operators screen_operators();
 
 /// The job of an operation that reduces `x` along its `dim` argument, or over all of it.
 Job job_along_dim(const Call& call, Kinds kinds);

@@ -14,8 +14,10 @@ using torch::jit::Stack;
 const Operators& all_operators() {
   static const Operators all = [] {
     Operators joined;
-    for (const auto family : {log_ratio_operators, temperature_operators, normalize_operators,
-                              statistics_operators, running_stats_operators, loss_operators}) {
+    for (const auto family :
+         {log_ratio_operators, temperature_operators, normalize_operators, statistics_operators,
+          running_stats_operators, loss_operators, advantage_operators, rollout_operators,
+          density_operators, screen_operators}) {
       std::ranges::move(family(), std::back_inserter(joined));
     }
     return joined;

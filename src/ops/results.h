@@ -35,6 +35,7 @@ inline at::Tensor per_position(const at::Tensor& data, at::ScalarType dtype) {
 }
 
 inline at::Tensor per_row(const Job& job, at::ScalarType dtype) {
+  if (job.offsets.defined()) return new_tensor(job.data(), {job.offsets.sym_numel() - 1}, dtype);
   c10::SymDimVector sizes(job.data().sym_sizes());
   if (!sizes.empty()) sizes.erase(sizes.begin() + job.row_dim());
   return new_tensor(job.data(), sizes, dtype);
@@ -43,6 +44,13 @@ inline at::Tensor per_row(const Job& job, at::ScalarType dtype) {
 /// Room for a row output.
 inline at::Tensor per_row_or_pool(const Job& job, at::ScalarType dtype) {
   return job.pooled ? new_tensor(job.data(), {}, dtype) : per_row(job, dtype);
+}
+
+/// Makes the next `count` row outputs of a pooled job the first elements of one tensor.
+inline at::Tensor add_metrics(Job& job, int count, int spare = 0) {
+  at::Tensor metrics = new_tensor(job.data(), {count + spare}, compute_dtype(job));
+  for (int k = 0; k < count; ++k) job.row_outputs.push_back(metrics[k]);
+  return metrics;
 }
 
 /// Runs a formula that has one output, and gives value, valid and health.

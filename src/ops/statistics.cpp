@@ -5,13 +5,13 @@ namespace rlguard::ops {
 Job job_along_dim(const Call& call, Kinds kinds) {
   const Input x = call.tensor("x", kinds);
   const std::optional<int64_t> dim = call.dim(x);
-  return {.guard = call.guard(),
-          .float64 = has_float64(x),
-          .dim = dim.value_or(-1),
-          .pooled = !dim.has_value(),
-          .by_position = !dim.has_value(),
-          .mask = call.mask(x),
-          .inputs = {x}};
+  return packed(call, {.guard = call.guard(),
+                       .float64 = has_float64(x),
+                       .dim = dim.value_or(-1),
+                       .pooled = !dim.has_value(),
+                       .by_position = !dim.has_value(),
+                       .mask = call.mask(x),
+                       .inputs = {x}});
 }
 
 namespace {
@@ -84,13 +84,15 @@ Operators statistics_operators() {
   return {
       {"masked_stats",
        "Tensor x, Tensor? mask=None, *, int? dim=None, float correction=1.0, str "
-       "on_nonfinite='skip'",
+       "on_nonfinite='skip'" +
+           offsets_argument(),
        "(Tensor sum, Tensor mean, Tensor var, Tensor std, Tensor min, Tensor max, Tensor count, "
        "Tensor health)",
        stats_forward,
        {.kernel = stats_backward, .outputs = 4}},
       {"masked_mean",
-       "Tensor x, Tensor? mask=None, *, int? dim=None, str on_nonfinite='skip'",
+       "Tensor x, Tensor? mask=None, *, int? dim=None, str on_nonfinite='skip'" +
+           offsets_argument(),
        kReducedResult,
        mean_forward,
        {mean_backward}},

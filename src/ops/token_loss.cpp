@@ -21,11 +21,11 @@ Reduction read_reduction(const Call& call, Reduction usual) {
 LossJob::LossJob(const Call& call, c10::ArrayRef<Input> inputs, Reduction usual)
     : call_(call),
       reduction_(read_reduction(call, usual)),
-      job_{.guard = call.guard(),
-           .float64 = has_float64(inputs),
-           .pooled = true,
-           .mask = call.mask(inputs[0]),
-           .inputs = {inputs.begin(), inputs.end()}} {}
+      job_(packed(call, {.guard = call.guard(),
+                         .float64 = has_float64(inputs),
+                         .pooled = true,
+                         .mask = call.mask(inputs[0]),
+                         .inputs = {inputs.begin(), inputs.end()}})) {}
 
 Input LossJob::read_denominator() {
   const bool is_number = !call_["denominator"].isNone();
@@ -63,7 +63,7 @@ Tensors LossJob::add_results(int metrics) {
   const bool per_token = reduction_.per_token;
   const at::Tensor value = per_token ? per_position(data, dtype) : new_tensor(data, {}, dtype);
   const at::Tensor divisor = new_tensor(data, {}, dtype);
-  const at::Tensor means = new_tensor(data, {metrics}, dtype);
+
   if (per_token) {
     job_.outputs = {value};
     job_.valid = per_position(data, at::kBool);
@@ -71,8 +71,21 @@ Tensors LossJob::add_results(int metrics) {
   job_.by_position = !reduction_.row_means && reduction_.divisor != Reduction::kRows;
   if (needs_row_counts()) job_.row_used = per_row(job_, dtype);
   job_.row_outputs = {per_token ? at::Tensor() : value, divisor};
-  for (int k = 0; k < metrics; ++k) job_.row_outputs.push_back(means[k]);
+  const at::Tensor means = add_metrics(job_, metrics);
   return {value, job_.valid, means, {}, divisor, job_.row_used};
+}
+
+Job LossJob::split_off_terms() {
+  Job terms{.guard = job_.guard,
+            .float64 = job_.float64,
+            .mask = job_.mask,
+            .inputs = job_.inputs,
+            .outputs = std::exchange(job_.outputs, {}),
+            .valid = std::exchange(job_.valid, {}),
+            .row_inputs = {constant(1), constant(1), constant(1)},
+            .offsets = job_.offsets};
+  terms.inputs.push_back(constant(1));
+  return terms;
 }
 
 void LossJob::add_incoming_gradient() {

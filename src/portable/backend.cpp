@@ -38,7 +38,7 @@ Record merge_rows(const Batch& batch, const Record& rows) {
 template <class F, class T>
 void run_as(const ops::Job& job, const typename F::Params& params, const int64_t* label,
             const at::Tensor& health) {
-  Run<T> run(job, F::domain);
+  Run<T> run(job, F::domain, math::bad_fill<F>(job.guard.policy));
   const auto in =
       math::from_fields<math::Array<Lanes, F::kRowInputs>>([&](int k) { return run.row_input(k); });
   math::PlanOf<F, Lanes> plan = math::prepare_row<F, T>(params, in);
@@ -49,6 +49,7 @@ void run_as(const ops::Job& job, const typename F::Params& params, const int64_t
     rows.counts.used = run.used();
     if constexpr (math::kScans<F>) rows.state = F::scan(params, plan, run);
     auto record = math::pool_row<F, T>(params, rows);
+    run.count_clamped(record.counts.clamped);
     if (job.pooled) record = merge_rows(run, record);
     const LaneMask flawed = job.pooled ? LaneMask{run.flawed().tensor.any()} : run.flawed();
     const auto verdict = math::conclude<F, T>(params, job.guard.policy, record, flawed, in);

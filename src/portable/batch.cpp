@@ -8,7 +8,7 @@ namespace rlguard::portable {
 using kernels::Culprit;
 using math::Place;
 
-Batch::Batch(const ops::Job& job, math::Domain (*domain)(int))
+Batch::Batch(const ops::Job& job, math::Domain (*domain)(int), double bad_fill)
     : job_(job),
       dtype_(job.float64 ? at::kDouble : at::kFloat),
       constants_(job.data().options().dtype(dtype_)),
@@ -24,8 +24,9 @@ Batch::Batch(const ops::Job& job, math::Domain (*domain)(int))
   for (const ops::Input& input : job.inputs) {
     const auto k = static_cast<int>(inputs_.size());
     const bool given = input.tensor.defined();
-    const Lanes& x = inputs_.emplace_back(given ? layout_->positions(input.tensor.to(dtype_))
-                                                : Lanes(input.fill));
+    const at::Tensor values = given ? input.tensor.to(dtype_) : Lanes(input.fill).tensor;
+    const Lanes& x =
+        inputs_.emplace_back(input.per_row ? layout_->rows(values) : layout_->positions(values));
     if (!given || domain(k) == math::Domain::kUnchecked) continue;
     const LaneMask good = math::in_domain(domain(k), x);
     if (job.guard.reports) {
@@ -35,8 +36,7 @@ Batch::Batch(const ops::Job& job, math::Domain (*domain)(int))
     used_ = used_ && good;
   }
 
-  const bool propagates = job.guard.policy == math::Policy::kPropagate;
-  fill_ = propagates ? only(kept && !used_, Lanes(math::kNan)) : Lanes(0.0);
+  fill_ = only(kept && !used_, Lanes(bad_fill));
   row_kept_ = layout_->fold(Fold::kSum, kept.tensor.to(at::kLong));
   row_used_ = layout_->fold(Fold::kSum, used_.tensor.to(at::kLong));
   row_flawed_ = row_used_.lt(row_kept_);
@@ -50,6 +50,27 @@ Place<Lanes> Batch::Position::place() const {
   const at::Tensor steps = batch_.layout_->steps();
   return {steps.floor_divide(Place<Lanes>::kBlock).to(batch_.dtype_),
           steps.remainder(Place<Lanes>::kBlock).to(batch_.dtype_)};
+}
+
+void Batch::Position::stash(int k, const Lanes& x) const {
+  if (k >= std::ssize(batch_.inputs_)) batch_.inputs_.resize(k + 1);
+  batch_.inputs_[k] = x;
+}
+
+/// By doubling: after each round, a position's map spans twice as many steps.
+Lanes Batch::solve(const math::Affine<Lanes>& step, const Lanes& last) const {
+  const auto ahead = [&](const Lanes& x, int64_t reach, const Lanes& otherwise) {
+    return Lanes(layout_->ahead(x.tensor, reach, otherwise.tensor));
+  };
+  math::Affine<Lanes> map{select(used_, step.offset, fill_), select(used_, step.gain, Lanes(1.0))};
+  for (int64_t reach = 1; reach < layout_->longest(); reach *= 2) {
+    map = map.after({ahead(map.offset, reach, Lanes(0.0)), ahead(map.gain, reach, Lanes(1.0))});
+  }
+  return ahead(map(last), 1, last);
+}
+
+void Batch::count_clamped(const Lanes& rows) {
+  words_[kernels::kClamped] = words_[kernels::kClamped].add(list(rows).tensor.to(at::kLong).sum());
 }
 
 void Batch::Position::add_unmasked(Lanes& sum, const Lanes& x) const {
@@ -69,7 +90,9 @@ void Batch::Position::raise(Lanes& high, const Lanes& x) const {
 void Batch::Position::put(int k, const Lanes& x) const {
   const at::Tensor& output = batch_.job_.outputs[k];
   if (!output.defined()) return;
-  batch_.layout_->write_positions(output, select(used(), x + batch_.poison_, batch_.fill_).tensor);
+  const at::Tensor values = select(used(), x + batch_.poison_, batch_.fill_).tensor;
+  batch_.layout_->write_positions(output,
+                                  output.scalar_type() == at::kBool ? values.gt(0) : values);
 }
 
 Lanes Batch::row_input(int k) const {
@@ -126,6 +149,7 @@ void Batch::report(const Lanes& saturated, const math::Finding<Lanes>& fault, bo
 void Batch::close(const int64_t* label, const at::Tensor& health) {
   const at::Tensor used = layout_->list(row_used_);
   if (job_.valid.defined()) layout_->write_positions(job_.valid, used_.tensor);
+  if (job_.row_kept.defined()) job_.row_kept.copy_(layout_->list(row_kept_).view_as(job_.row_kept));
   if (job_.row_used.defined()) job_.row_used.copy_(used.view_as(job_.row_used));
   if (job_.pool_used.defined()) job_.pool_used.copy_(used.sum());
   if (!health.defined()) return;

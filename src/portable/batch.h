@@ -11,7 +11,7 @@ class Batch {
   using Lanes = portable::Lanes;
 
   /// Screens the inputs, and drops flawed rows if the policy says so.
-  Batch(const ops::Job& job, math::Domain (*domain)(int));
+  Batch(const ops::Job& job, math::Domain (*domain)(int), double bad_fill);
 
   /// What a formula sees as a position: all of them at once.
   class Position {
@@ -20,6 +20,7 @@ class Batch {
 
     const Lanes& operator[](int k) const { return batch_.inputs_[k]; }
 
+    void stash(int k, const Lanes& x) const;
     math::Place<Lanes> place() const;
 
     Lanes if_used(const Lanes& x) const { return only(used(), x); }
@@ -50,6 +51,12 @@ class Batch {
     each(body);
   }
 
+  template <class Step>
+  void recur(int k, const Lanes& last, Step step) {
+    const Position at(*this);
+    at.stash(k, solve(step(at), last));
+  }
+
   /// For each row.
   Lanes used() const { return row_used_.to(dtype_); }
   LaneMask flawed() const { return {row_flawed_}; }
@@ -57,6 +64,7 @@ class Batch {
   /// Row values in one dimension, as the pool merges them.
   Lanes list(const Lanes& rows) const { return layout_->list(rows.tensor); }
 
+  void count_clamped(const Lanes& rows);
   void poison(Lanes poison) { poison_ = std::move(poison); }
   void write_row_output(int k, const Lanes& values) const;
   /// Takes in what `finish` found, for each row or for the pool.
@@ -65,6 +73,7 @@ class Batch {
   void close(const int64_t* label, const at::Tensor& health);
 
  private:
+  Lanes solve(const math::Affine<Lanes>& step, const Lanes& last) const;
   void count(kernels::HealthWord word, const LaneMask& mask);
   void blame(const at::Tensor& faults, const at::Tensor& arguments, const at::Tensor& indices);
   /// Values of rows, or of the pool, in one dimension.

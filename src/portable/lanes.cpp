@@ -57,6 +57,7 @@ Lanes max(const Lanes& a, const Lanes& b) { return a.tensor.maximum(b.tensor); }
 Lanes abs(const Lanes& x) { return x.tensor.abs(); }
 Lanes sqrt(const Lanes& x) { return x.tensor.sqrt(); }
 Lanes exp(const Lanes& x) { return x.tensor.exp(); }
+Lanes log(const Lanes& x) { return x.tensor.log(); }
 
 Lanes unit_for(const Lanes& x) {
   return with_bits(x, [&]<class Bits>(Bits, at::ScalarType integer) {

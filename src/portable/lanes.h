@@ -52,6 +52,7 @@ Lanes abs(const Lanes& x);
 Lanes sqrt(const Lanes& x);
 Lanes exp(const Lanes& x);
 inline Lanes exp_normal(const Lanes& x) { return exp(x); }
+Lanes log(const Lanes& x);
 Lanes unit_for(const Lanes& x);
 Lanes exponent_of(const Lanes& x);
 Lanes power_of_two(const Lanes& exponent);

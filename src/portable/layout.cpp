@@ -34,6 +34,14 @@ class DenseLayout final : public Layout {
     return at::arange(sizes_[dim_], longs_).view(sizes);
   }
 
+  at::Tensor ahead(const at::Tensor& positions, int64_t reach,
+                   const at::Tensor& otherwise) const override {
+    return at::where(steps().lt(longest() - reach), positions.expand(sizes_).roll(-reach, dim_),
+                     otherwise);
+  }
+
+  int64_t longest() const override { return sizes_[dim_]; }
+
   at::Tensor rows(const at::Tensor& operand) const override {
     return padded(operand, sizes_.size() - 1).unsqueeze(dim_);
   }
@@ -90,10 +98,12 @@ class DenseLayout final : public Layout {
 class RaggedLayout final : public Layout {
  public:
   explicit RaggedLayout(const ops::Job& job)
-      : order_(job.order),
+      : order_(job.order.defined() ? job.order
+                                   : at::arange(job.data().numel(), job.offsets.options())),
         begins_(job.offsets.slice(0, 0, -1)),
         ends_(job.offsets.slice(0, 1)),
-        count_(job.data().numel()) {
+        count_(job.data().numel()),
+        has_spare_rows_(job.order.defined()) {
     const at::Tensor position = at::arange(count_, order_.options());
     row_ = at::searchsorted(ends_.contiguous(), position, false, true);
     steps_ = position.sub(begins_.index_select(0, row_));
@@ -110,8 +120,16 @@ class RaggedLayout final : public Layout {
 
   at::Tensor steps() const override { return steps_; }
 
+  at::Tensor ahead(const at::Tensor& positions, int64_t reach,
+                   const at::Tensor& otherwise) const override {
+    const at::Tensor inside = at::arange(reach, count_ + reach, last_.options()).le(last_);
+    return at::where(inside, positions.expand({count_}).roll(-reach), otherwise);
+  }
+
+  int64_t longest() const override { return count_; }
+
   at::Tensor rows(const at::Tensor& operand) const override {
-    return operand.expand(begins_.sizes()).index_select(0, row_);
+    return operand.reshape({-1}).expand(begins_.sizes()).index_select(0, row_);
   }
 
   /// A segmented scan by doubling: repeatable and pairwise, which a scatter is not.
@@ -128,11 +146,14 @@ class RaggedLayout final : public Layout {
   }
 
   at::Tensor list(const at::Tensor& rows) const override {
+    if (count_ == 0) return rows.new_zeros(begins_.sizes());
     const at::Tensor firsts = rows.expand({count_}).index_select(0, begins_.clamp_max(count_ - 1));
     return firsts.masked_fill(ends_.eq(begins_), 0);
   }
 
-  at::Tensor row_count() const override { return ends_.gt(begins_).sum(); }
+  at::Tensor row_count() const override {
+    return (has_spare_rows_ ? ends_.gt(begins_) : ends_.ge(begins_)).sum();
+  }
 
   at::Tensor index_at(const at::Tensor& steps) const override {
     return order_.index_select(0, begins_.index_select(0, row_).add(steps));
@@ -141,6 +162,7 @@ class RaggedLayout final : public Layout {
  private:
   at::Tensor order_, begins_, ends_;
   int64_t count_;
+  bool has_spare_rows_;
   at::Tensor row_, steps_, last_;  ///< For each position.
 };
 

@@ -20,6 +20,12 @@ class Layout {
   /// Each position's distance from the start of its row.
   virtual at::Tensor steps() const = 0;
 
+  /// The value `reach` positions on in the row, or `otherwise` past its end.
+  virtual at::Tensor ahead(const at::Tensor& positions, int64_t reach,
+                           const at::Tensor& otherwise) const = 0;
+  /// No row is longer.
+  virtual int64_t longest() const = 0;
+
   /// A row operand, as values that broadcast along each row.
   virtual at::Tensor rows(const at::Tensor& operand) const = 0;
   /// Reduces each row, to values that broadcast along it. A row of no length gives 0.

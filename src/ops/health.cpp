@@ -1,5 +1,7 @@
-#include "ops/health_text.h"
+#include "ops/health.h"
 
+#include <ATen/ops/cat.h>
+#include <ATen/ops/where.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -27,7 +29,8 @@ std::string name_in(const Label& label, int64_t word) {
 std::string subscript(const Label& label, int64_t argument, int64_t index) {
   const int rank = label.argument_ranks[argument];
   if (rank == 0) return "";
-  if (label.rank > Label::kMaxRank) return fmt::format(" at flat position {} of the data", index);
+  if (std::max<int>(label.rank, rank) > Label::kMaxRank)
+    return fmt::format(" at flat position {} of the data", index);
   int64_t coordinates[Label::kMaxRank] = {};
   for (int d = label.rank - 1; d >= 0; --d) {
     const int64_t size = std::max<int64_t>(label.sizes[d], 1);
@@ -64,7 +67,7 @@ Label label_of(const Job& job, bool counts_rows) {
     names.append(" ").append(input.name != nullptr ? input.name : "-");
     const at::Tensor& tensor = argument == 0 ? data : input.tensor;
     const int64_t rank = tensor.defined() ? tensor.dim() : 0;
-    label.argument_ranks[argument] = static_cast<uint8_t>(rank);
+    label.argument_ranks[argument] = input.per_row ? UINT8_MAX : static_cast<uint8_t>(rank);
     for (int64_t d = 0; d < std::min<int64_t>(rank, Label::kMaxRank); ++d) {
       if (tensor.size(d) == 1) label.broadcast_dims[argument] |= 1 << d;
     }
@@ -74,6 +77,19 @@ Label label_of(const Job& job, bool counts_rows) {
   std::ranges::for_each(job.row_inputs, add);
   names.copy(label.names, sizeof label.names);
   return label;
+}
+
+at::Tensor add_healths(const at::Tensor& earlier, const at::Tensor& later) {
+  TORCH_CHECK_VALUE(earlier.device() == later.device(),
+                    "Health: both terms of a sum must be on one device, but got ", earlier.device(),
+                    " and ", later.device());
+  // The sum speaks for the first term with a bad value, or else the first that saturated.
+  const auto gravity = [](const at::Tensor& record) {
+    return at::where(record[kernels::kBad].gt(0), 2, record[kernels::kSaturated].clamp_max(1));
+  };
+  const at::Tensor rest = at::where(gravity(later).gt(gravity(earlier)), later, earlier);
+  return at::cat({earlier.slice(0, 0, kernels::kCulprit).add(later.slice(0, 0, kernels::kCulprit)),
+                  rest.slice(0, kernels::kCulprit)});
 }
 
 std::string describe(const at::Tensor& health) {

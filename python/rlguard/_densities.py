@@ -1,0 +1,31 @@
+"""Log-probabilities. Since 0 would mean certainty, a skipped position is NaN."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from rlguard._library import call, ops
+from rlguard._results import Guarded, OnNonfinite, guarded
+
+
+def log1mexp(
+    x: Tensor,
+    mask: Tensor | None = None,
+    *,
+    on_nonfinite: OnNonfinite = "skip",
+) -> Guarded:
+    """``log(1 - exp(x))`` for ``x < 0``. Differentiable."""
+    return guarded(call(ops.log1mexp.default, x, mask, on_nonfinite=on_nonfinite))
+
+
+def tanh_normal_log_prob(
+    u: Tensor,
+    loc: Tensor,
+    scale: Tensor,
+    mask: Tensor | None = None,
+    *,
+    on_nonfinite: OnNonfinite = "skip",
+) -> Guarded:
+    """The log-density of ``tanh(u)`` per element, for ``u`` from ``Normal(loc, scale)``."""
+    op = ops.tanh_normal_log_prob.default
+    return guarded(call(op, u, loc, scale, mask, on_nonfinite=on_nonfinite))

@@ -1,0 +1,65 @@
+"""Lets an operation take jagged nested tensors, as flat values and offsets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlguard._library import call
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_nested
+
+
+class _Flattener:
+    """Gives the values of nested tensors that have the rows of the first."""
+
+    def __init__(self, op: Any, first: Any) -> None:
+        self.operation = op._schema.name.removeprefix("rlguard::")
+        self.first = first
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self(item) for item in value]
+        if not _is_nested(value):
+            return value
+        if value.layout != torch.jagged or value.dim() != 2 or value.lengths() is not None:
+            raise ValueError(
+                f"{self.operation}: a nested tensor must be jagged, of shape [B, j] and without "
+                f"gaps, but got one of layout {value.layout} and {value.dim()} dimensions"
+            )
+        if not self._same_rows(value.offsets(), self.first.offsets()):
+            raise ValueError(f"{self.operation}: nested tensors must have the same rows")
+        return value.values()
+
+    @staticmethod
+    def _same_rows(a: Tensor, b: Tensor) -> bool:
+        # On a device, comparing the values would wait for it.
+        if a is b or not a.is_cpu or not b.is_cpu or torch.compiler.is_compiling():
+            return a.shape == b.shape
+        return torch.equal(a, b)
+
+
+def call_packed(op: Any, per_token: Sequence[int], *args: Any, **options: Any) -> Sequence[Tensor]:
+    """Calls an operator with ``offsets``. Jagged input makes the ``per_token`` results jagged."""
+    first = args[0][0] if isinstance(args[0], list) and args[0] else args[0]
+    if not _is_nested(first):
+        return call(op, *args, **options)  # type: ignore[no-any-return]
+    flat = _Flattener(op, first)
+    if options["offsets"] is not None:
+        raise ValueError(f"{flat.operation}: offsets must be left out when the data is nested")
+    flat_args = [flat(arg) for arg in args]
+    options = {name: flat(value) for name, value in options.items()} | {"offsets": first.offsets()}
+    if options.get("dim") == 1:
+        options["dim"] = -1
+    elif options.get("dim") not in (None, -1):
+        came = options["dim"]
+        raise ValueError(f"{flat.operation}: dim must be the jagged one, but got {came}")
+    results = list(call(op, *flat_args, **options))
+    for k in per_token:
+        results[k] = torch.nested.nested_tensor_from_jagged(results[k], first.offsets())
+    return results

@@ -1,0 +1,272 @@
+// The policy losses with one ratio for each row.
+//
+// A token's loss is a coefficient of its own times a factor of its row, which may depend on the
+// sign of its advantage. So one read gives a few sums for each row, and the loss follows from
+// those.
+#pragma once
+
+#include "math/ratio.h"
+
+namespace rlguard::math {
+
+/// The first is always that of the log-ratio.
+template <class V>
+using RowSums = Array<BigSum<V>, 6>;
+
+template <class W>
+struct RowFactors {
+  Scaled<W> positive, negative;                ///< By the sign of the advantage.
+  MaskOf<W> positive_passes, negative_passes;  ///< Whether a gradient does.
+  MaskOf<W> clamped;
+  BigSum<W> loss;
+  W clipped, clipped_lower;  ///< Counts of tokens.
+};
+
+template <class At>
+RLGUARD_INLINE auto exact_log_ratio(At& at) {
+  return exact_difference(at[0], at[1]);
+}
+
+/// Sums: d; the lifted cost where A > 0, and where A < 0; the counts of those tokens.
+struct Gspo : PolicyObjective {
+  static constexpr Domain kWeights = Domain::kFinite;
+
+  template <class At>
+  RLGUARD_INLINE static auto coefficient(At& at) {
+    return at[2] * std::remove_cvref_t<decltype(at[2])>(-kLift) * at[3];
+  }
+
+  template <class At>
+  RLGUARD_INLINE static auto exact_coefficient(At& at) {
+    return exact_cost(at);
+  }
+
+  template <class V, class At>
+  RLGUARD_INLINE static MaskOf<V> token_passes(const Params& /*params*/, At& /*at*/) {
+    return V(0) == V(0);
+  }
+
+  template <class Run, class V = typename Run::Lanes>
+  RLGUARD_INLINE static RowSums<V> sums(const Params& /*params*/, Run& run) {
+    const V zero(0);
+    V d(0), positive(0), negative(0), positives(0), negatives(0);
+    run.each([&](auto& at) {
+      at.add(d, at[0] - at[1]);
+      at.add(positive, only(at[2] > zero, coefficient(at)));
+      at.add(negative, only(at[2] < zero, coefficient(at)));
+      at.add(positives, one_if<V>(at[2] > zero));
+      at.add(negatives, one_if<V>(at[2] < zero));
+    });
+    const auto lifted = [](auto& at) { return exact_cost(at) * scaled(V(kLift)); };
+    return {big_sum(run, d, [](auto& at) { return exact_log_ratio(at); }),
+            big_sum(run, positive, [&](auto& at) { return only(at[2] > zero, lifted(at)); }),
+            big_sum(run, negative, [&](auto& at) { return only(at[2] < zero, lifted(at)); }),
+            BigSum<V>{positives, zero},
+            BigSum<V>{negatives, zero},
+            BigSum<V>{zero, zero}};
+  }
+
+  template <class T, class W>
+  RLGUARD_INLINE static RowFactors<W> factors(const Params& params, const RowSums<W>& sums,
+                                              W used) {
+    const W mean = quotient(sums[0], used);
+    const MaskOf<W> clamped = abs(mean) > W(params.clamp);
+    const Scaled<W> exact = scaled_exp<T>(within(mean, W(params.clamp)));
+    const W ratio = value_of(exact);
+    const W low(1 - params.clip_low), high(1 + params.clip_high), dual_clip(params.dual_clip);
+    const MaskOf<W> negative_clips = ratio < low || ratio > dual_clip;
+    const Scaled<W> positive = select_fields<W>(ratio > high, scaled(high), exact);
+    const Scaled<W> negative =
+        select_fields<W>(negative_clips, scaled(clamp(ratio, low, dual_clip)), exact);
+    const auto part = [](const BigSum<W>& cost, const Scaled<W>& factor) {
+      return to_big_sum(normalized(cost) * factor * scaled(W(1 / kLift)));
+    };
+    return {positive,
+            negative,
+            !(ratio > high || clamped),
+            !(negative_clips || clamped),
+            clamped,
+            merge(part(sums[1], positive), part(sums[2], negative)),
+            only(ratio > high, sums[3].mantissa) + only(ratio < low, sums[4].mantissa),
+            only(ratio > dual_clip, sums[4].mantissa)};
+  }
+};
+
+/// Sums: d; d clipped; A; log w; the counts of tokens beyond the clip with A > 0, and with A < 0.
+struct Gmpo : PolicyObjective {
+  static constexpr Domain kWeights = Domain::kNonNegative;
+
+  template <class At>
+  RLGUARD_INLINE static auto coefficient(At& at) {
+    return std::remove_cvref_t<decltype(at[2])>(kLift);
+  }
+
+  template <class At>
+  RLGUARD_INLINE static auto exact_coefficient(At& at) {
+    return scaled(std::remove_cvref_t<decltype(at[2])>(1));
+  }
+
+  template <class V, class At>
+  RLGUARD_INLINE static MaskOf<V> token_passes(const Params& params, At& at) {
+    const V d = at[0] - at[1];
+    return (at[2] > V(0) && d <= V(params.clip_high)) || (at[2] < V(0) && d >= V(-params.clip_low));
+  }
+
+  template <class Run, class V = typename Run::Lanes>
+  RLGUARD_INLINE static RowSums<V> sums(const Params& params, Run& run) {
+    const V zero(0), low(-params.clip_low), high(params.clip_high);
+    const auto clipped = [&](auto& at) {
+      const V d = at[0] - at[1];
+      return select(at[2] > zero, min(d, high), only(at[2] < zero, max(d, low)));
+    };
+    V d(0), u(0), advantage(0), log_weight(0), positives(0), negatives(0);
+    run.each([&](auto& at) {
+      const V log_ratio = at[0] - at[1];
+      const MaskOf<V> beyond = log_ratio < low || log_ratio > high;
+      at.add(d, log_ratio);
+      at.add(u, clipped(at));
+      at.add(advantage, at[2]);
+      at.add(positives, one_if<V>(beyond && at[2] > zero));
+      at.add(negatives, one_if<V>(beyond && at[2] < zero));
+    });
+    if (params.weighted) run.each([&](auto& at) { at.add(log_weight, log(at[3] + V(1e-10))); });
+    const auto exact_clipped = [&](auto& at) {
+      return select_fields<V>(is_finite(clipped(at)), scaled(clipped(at)), exact_log_ratio(at));
+    };
+    return {big_sum(run, d, [](auto& at) { return exact_log_ratio(at); }),
+            big_sum(run, u, exact_clipped),
+            big_sum_of_input(run, 2, advantage),
+            BigSum<V>{log_weight, zero},
+            BigSum<V>{positives, zero},
+            BigSum<V>{negatives, zero}};
+  }
+
+  template <class T, class W>
+  RLGUARD_INLINE static RowFactors<W> factors(const Params& params, const RowSums<W>& sums,
+                                              W used) {
+    const W mean = quotient(sums[1], used);
+    const MaskOf<W> clamped = abs(mean) > W(params.clamp);
+    const W exponent = within(mean, W(params.clamp)) + quotient(sums[3], used);
+    const Scaled<W> total = normalized(sums[2]) * scaled(W(-1)) * scaled_exp<T>(exponent);
+    const Scaled<W> each = normalized(total / scaled(used));
+    return {each,
+            each,
+            !clamped,
+            !clamped,
+            clamped,
+            to_big_sum(total),
+            sums[4].mantissa,
+            sums[5].mantissa};
+  }
+};
+
+template <class Objective>
+struct FromRowSums {
+  using Params = LossParams<Objective>;
+  template <class V>
+  using State = RowSums<V>;
+
+  static constexpr Domain domain(int k) {
+    if (k == 3) return Objective::kWeights;
+    return k < 3 ? Domain::kFinite : Domain::kUnchecked;
+  }
+
+  template <class Plan, class Run>
+  RLGUARD_INLINE static auto scan(const Params& params, const Plan& /*plan*/, Run& run) {
+    return Objective::sums(params.objective, run);
+  }
+};
+
+/// The reduced loss and the metrics, as TokenLoss gives them.
+template <class Objective>
+struct SequenceLoss : ReducedLoss<Objective>, FromRowSums<Objective> {
+  using Params = LossParams<Objective>;
+  template <class V>
+  using State = RowSums<V>;
+  using FromRowSums<Objective>::domain;
+
+  template <class T, class W>
+  RLGUARD_INLINE static LossTotal<W, 4> pool(const Params& params, const RowSums<W>& sums,
+                                             Counts<W>& counts) {
+    const RowFactors<W> row = Objective::template factors<T>(params.objective, sums, counts.used);
+    counts.clamped = only(row.clamped, counts.used);
+    const W zero(0);
+    const Array<BigSum<W>, 4> terms{row.loss, BigSum<W>{row.clipped, zero},
+                                    BigSum<W>{row.clipped_lower, zero},
+                                    BigSum<W>{-sums[0].mantissa, sums[0].exponent}};
+    return ReducedLoss<Objective>::template pool<T>(params, terms, counts);
+  }
+};
+
+/// Each token's gradient, with the operands of TokenLossGradient; or else each token's loss.
+template <class Objective>
+struct SequenceTerms : Formula, FromRowSums<Objective> {
+  static constexpr int kInputs = 5;
+  static constexpr int kOutputs = 1;
+  static constexpr int kRowInputs = 3;
+  static constexpr bool kWholeRows = true;
+  struct Params : LossParams<Objective> {
+    bool gradient;
+  };
+  template <class V>
+  using State = RowSums<V>;
+  using FromRowSums<Objective>::domain;
+
+  template <class V>
+  struct Side {
+    Scaled<V> factor;
+    V passes;
+    V plain;  ///< The factor times the scale, through `unlifted`; 0 if nothing passes.
+    RLGUARD_FIELDS(factor, passes, plain);
+  };
+  template <class V>
+  struct Plan {
+    Side<V> positive, negative;
+    GradientScale<V> scale;
+    RLGUARD_FIELDS(positive, negative, scale);
+  };
+
+  template <class T, class W>
+  RLGUARD_INLINE static Plan<W> finish(const Params& params, const RowSums<W>& sums,
+                                       Row<SequenceTerms, W>& row) {
+    const RowFactors<W> factors = Objective::template factors<T>(params.objective, sums, row.used);
+    const GradientScale<W> scale = gradient_scale(params.reduction, row.in);
+    const auto side = [&](const Scaled<W>& factor, MaskOf<W> passes) {
+      const Scaled<W> product = factor * scale.exact;
+      const W plain = select(abs(product.mantissa) > W(0) && value_of(product) == W(0), W(kNan),
+                             unlifted(value_of(product)));
+      return Side<W>{factor, one_if<W>(passes), only(passes, plain) + scale.exact.mantissa * W(0)};
+    };
+    return {side(factors.positive, factors.positive_passes),
+            side(factors.negative, factors.negative_passes), scale};
+  }
+
+  template <class Run, class V>
+  RLGUARD_INLINE static void map(const Params& params, const Plan<V>& plan, Run& run) {
+    const V largest(kLargest<typename Run::Real>);
+    const MaskOf<V> live = plan.scale.live > V(0);
+    const auto passes = [&](auto& at) {
+      return Objective::template token_passes<V>(params.objective, at);
+    };
+    const auto plain = [&](auto& at) {
+      // Without a reduction every token takes the exact path.
+      if (params.reduction.per_token) return V(kNan);
+      const V factor = select(at[2] < V(0), plan.negative.plain, plan.positive.plain);
+      return only(live, Objective::coefficient(at) * one_if<V>(passes(at)) * factor);
+    };
+    put_with_care(run, plain, [&](auto& at) {
+      const Side<V> side = select_fields<V>(at[2] < V(0), plan.negative, plan.positive);
+      const Scaled<V> loss = Objective::exact_coefficient(at) * side.factor;
+      const MaskOf<V> saturates = abs(value_of(loss)) > largest;
+      if (!params.gradient) {
+        at.saturated(saturates);
+        return within(value_of(loss), largest);
+      }
+      const Scaled<V> scale =
+          params.reduction.per_token ? scaled(at[4] * one_if<V>(!saturates)) : plan.scale.exact;
+      return only(live, mended(plain(at), only(side.passes > V(0) && passes(at), loss) * scale));
+    });
+  }
+};
+
+}  // namespace rlguard::math

@@ -1,0 +1,91 @@
+#include "ops/operator.h"
+
+namespace rlguard::ops {
+namespace {
+
+template <class F>
+Tensors run_density(const Job& job) {
+  Tensors results = run_guarded<F>(job, {}, compute_dtype(job));
+  // A kernel treats a dropped row as padding.
+  if (job.guard.policy == math::Policy::kSkipRow && !job.data().is_meta()) {
+    const at::Tensor unused = results[1].logical_not();
+    results[0].masked_fill_(job.mask.defined() ? unused.logical_and(job.mask) : unused, math::kNan);
+  }
+  return results;
+}
+
+Job log1mexp_job(const Call& call) {
+  const Input x = call.tensor("x", Kinds::kFloating);
+  return {.guard = call.guard(),
+          .float64 = has_float64(x),
+          .by_position = true,
+          .mask = call.mask(x),
+          .inputs = {x}};
+}
+
+Tensors log1mexp_forward(const Call& call) {
+  return run_density<math::Log1mexp<false>>(log1mexp_job(call));
+}
+
+Tensors log1mexp_backward(const Call& call) {
+  Job job = log1mexp_job(call);
+  job.inputs.push_back(call.gradient(0));
+  return run_gradient<math::Log1mexp<true>>(job, {}, {call.gradient_for(0, job.inputs[0])});
+}
+
+Input broadcast_to(const Call& call, const char* name, const Input& u) {
+  const Input given = call.tensor(name, Kinds::kFloating);
+  Input aligned = given;
+  while (aligned.tensor.dim() > 0 && aligned.tensor.dim() < u.tensor.dim())
+    aligned.tensor = aligned.tensor.unsqueeze(0);
+  if (given.tensor.dim() > 0 && !broadcasts_over(aligned.tensor, u.tensor, u.tensor.dim())) {
+    call.refuse_shape(given, "broadcast to the shape of", u);
+  }
+  return aligned;
+}
+
+Job tanh_job(const Call& call) {
+  const Input u = call.tensor("u", Kinds::kFloating);
+  Job job{.guard = call.guard(),
+          .by_position = true,
+          .mask = call.mask(u),
+          .inputs = {u, broadcast_to(call, "loc", u), broadcast_to(call, "scale", u)}};
+  job.float64 = has_float64(job.inputs);
+  return job;
+}
+
+Tensors tanh_forward(const Call& call) {
+  return run_density<math::TanhNormal<false>>(tanh_job(call));
+}
+
+Tensors tanh_backward(const Call& call) {
+  Job job = tanh_job(call);
+  Tensors gradients;
+  for (int k = 0; k < 3; ++k) {
+    const at::Tensor& gradient = gradients.emplace_back(
+        call.gradient_for(k, call.tensor(job.inputs[k].name, Kinds::kFloating)));
+    const bool is_summed = gradient.defined() && gradient.sym_sizes() != job.data().sym_sizes();
+    job.outputs.push_back(is_summed ? per_position(job.data(), compute_dtype(job)) : gradient);
+  }
+  job.inputs.push_back(call.gradient(0));
+  run<math::TanhNormal<true>>(job);
+  for (int k = 0; k < 3; ++k) {
+    if (job.outputs[k].is_same(gradients[k]) || job.data().is_meta()) continue;
+    gradients[k].copy_(job.outputs[k].sum_to_size(gradients[k].sizes()));
+  }
+  return gradients;
+}
+
+}  // namespace
+
+Operators density_operators() {
+  const std::string rest = "Tensor? mask=None, *, str on_nonfinite='skip'";
+  return {{"log1mexp", "Tensor x, " + rest, kGuardedResult, log1mexp_forward, {log1mexp_backward}},
+          {"tanh_normal_log_prob",
+           "Tensor u, Tensor loc, Tensor scale, " + rest,
+           kGuardedResult,
+           tanh_forward,
+           {.kernel = tanh_backward, .inputs = 3}}};
+}
+
+}  // namespace rlguard::ops
