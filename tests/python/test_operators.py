@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.utils.checkpoint
 from calls import (
     CALLS,
@@ -97,6 +98,8 @@ def test_compiles_to_one_graph_for_all_shapes(call, device):
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+# A graph cached on disk holds the result shapes of whichever build of the library made it.
+@torch._inductor.config.patch(fx_graph_cache=False)
 def test_a_whole_step_compiles_with_inductor(device):
     def step(logits, old, rewards, mask, stats):
         scaled = rlguard.apply_temperature_(logits * 1, 0.8)

@@ -128,6 +128,9 @@ def test_sapo(batch, exact):
 @pytest.mark.filterwarnings("ignore:.*trl.experimental")
 def test_gmpo(batch, exact):
     theirs, _ = their_loss(exact, import_peer("trl.experimental.gmpo").GMPOTrainer)
+    # TRL gives an empty row the ratio 1, and so the constant loss -A.
+    empty = exact.mask.sum(-1) == 0
+    theirs = theirs + (exact.scores * empty).mean() / ACCUMULATION
     assert_losses_match(our_loss(batch, "grpo", kind="gmpo").value, batch, theirs, exact)
 
 
