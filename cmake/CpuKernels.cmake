@@ -14,13 +14,15 @@ function(rlguard_add_cpu_kernels library)
   set(source "${rlguard_SOURCE_DIR}/src/cpu")
   rlguard_add_part(${library} cpu SOURCES
     "${source}/backends.cpp" "${source}/driver.cpp" "${source}/sweeper.cpp" OPTIONS ${arg_OPTIONS})
-  # GCC otherwise leaves a record of more than a few vectors in memory.
-  set(in_registers $<$<CXX_COMPILER_ID:GNU>:--param=sra-max-scalarization-size-Ospeed=4096>)
+  # GCC otherwise leaves a record of more than a few vectors in memory. Its -O3 doubles the build time
+  # for nothing but the vectorised conversion loops.
+  set(for_gcc --param=sra-max-scalarization-size-Ospeed=4096 $<$<CONFIG:Release>:-O2> -fvect-cost-model=dynamic)
+  list(TRANSFORM for_gcc REPLACE ".+" "$<$<CXX_COMPILER_ID:GNU>:\\0>")
   foreach(name baseline ${arg_TARGETS})
     # Contraction is how formulas get fused multiply-adds. Nothing here reads floating-point traps,
     # and without them the conversion loops vectorise.
     rlguard_add_part(${library} ${name} SOURCES "${source}/target.cpp"
-      OPTIONS -ffp-contract=fast -fno-trapping-math -Wno-psabi ${in_registers} ${arg_OPTIONS})
+      OPTIONS -ffp-contract=fast -fno-trapping-math -Wno-psabi ${for_gcc} ${arg_OPTIONS})
     target_link_libraries(${library}_${name} PRIVATE rlguard_highway)
     target_compile_definitions(${library}_${name} PRIVATE RLGUARD_TARGET=${name})
     if(NOT name STREQUAL "baseline")

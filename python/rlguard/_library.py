@@ -57,11 +57,12 @@ def _find_type_error(op: Any, args: tuple[Any, ...], options: dict[str, Any]) ->
         if type_name.startswith("List[") and isinstance(value, list):
             items, type_name = value, type_name.removeprefix("List[").removesuffix("]")
         expected, text = _PYTHON_TYPES[type_name]
+        must = f"{op._schema.name.removeprefix('rlguard::')}: {argument.name} must be"
         for item in items:
             if not isinstance(item, expected):
-                operation = op._schema.name.removeprefix("rlguard::")
-                came = type(item).__name__
-                return TypeError(f"{operation}: {argument.name} must be {text}, but got {came}")
+                return TypeError(f"{must} {text}, but got {type(item).__name__}")
+            if isinstance(item, torch.Tensor) and item.is_nested:
+                return TypeError(f"{must} a dense tensor here, but got a nested one")
     return None
 
 

@@ -22,18 +22,18 @@ class _Flattener:
         self.operation = op._schema.name.removeprefix("rlguard::")
         self.first = first
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, name: str, value: Any) -> Any:
         if isinstance(value, list):
-            return [self(item) for item in value]
+            return [self(name, item) for item in value]
         if not _is_nested(value):
             return value
         if value.layout != torch.jagged or value.dim() != 2 or value.lengths() is not None:
             raise ValueError(
-                f"{self.operation}: a nested tensor must be jagged, of shape [B, j] and without "
-                f"gaps, but got one of layout {value.layout} and {value.dim()} dimensions"
+                f"{self.operation}: {name} must be jagged, of shape [B, j] and without gaps, "
+                f"but got a nested tensor of layout {value.layout} and {value.dim()} dimensions"
             )
         if not self._same_rows(value.offsets(), self.first.offsets()):
-            raise ValueError(f"{self.operation}: nested tensors must have the same rows")
+            raise ValueError(f"{self.operation}: {name} must have the rows of the first argument")
         return value.values()
 
     @staticmethod
@@ -52,8 +52,10 @@ def call_packed(op: Any, per_token: Sequence[int], *args: Any, **options: Any) -
     flat = _Flattener(op, first)
     if options["offsets"] is not None:
         raise ValueError(f"{flat.operation}: offsets must be left out when the data is nested")
-    flat_args = [flat(arg) for arg in args]
-    options = {name: flat(value) for name, value in options.items()} | {"offsets": first.offsets()}
+    flat_args = [flat(a.name, arg) for a, arg in zip(op._schema.arguments, args, strict=False)]
+    options = {name: flat(name, value) for name, value in options.items()} | {
+        "offsets": first.offsets()
+    }
     if options.get("dim") == 1:
         options["dim"] = -1
     elif options.get("dim") not in (None, -1):

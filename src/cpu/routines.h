@@ -162,9 +162,9 @@ struct Steps {
         const int steps = std::min(run_steps, tile.steps - step);
         T fields[kMaxRecordFields][kLanes<T>];
         bool done = false;
-        // Only float32 is worth a second copy of the formula. A trimmed run is never hopeful, so
-        // that skipping a value and masking it out round alike.
-        if constexpr (std::is_same_v<T, float>) {
+        // Only float32 on a recent CPU is worth a second copy of the formula. A trimmed run is
+        // never hopeful, so that skipping a value and masking it out round alike.
+        if constexpr (std::is_same_v<T, float> && (!HWY_ARCH_X86 || kLanes<T> >= 8)) {
           done = steps == std::min(run_steps, tile.untrimmed_steps - step) &&
                  all_kept(tile, origin, step, steps) &&
                  attempt<true>(launch, tile, orders, origin, step, steps, fields);

@@ -95,26 +95,24 @@ class Run {
 
   template <class Body>
   HWY_INLINE void each(Body body) {
-    if (!kHopeful || checked_) return each_rarely(body);
+    if (!kHopeful || checked_) return walk(body);
     checked_ = true;
     V probe(0);
-    each_rarely([&](const Position& at) HWY_ATTR {
+    walk([&](const Position& at) HWY_ATTR {
       at.add_unmasked(probe, math::fault_probe<F, V>(at));
       body(at);
     });
-    clean_ = !any(math::is_nan(probe));
+    clean_ = clean_ && !any(math::is_nan(probe));
   }
 
+  /// A hopeful run gives up instead, so that the code of rare work exists once.
   template <class Body>
   HWY_INLINE void each_rarely(Body body) {
-    V offset = first_.offset;
-    for (int64_t i = begin_; i < end_; i += 2 * pitch_) {
-      const Position at(*this, i, offset);
-      prefetch(i);
-      body(at);
-      offset = offset + advance_;
+    if constexpr (kHopeful) {
+      clean_ = false;
+    } else {
+      walk(body);
     }
-    ++passes_;
   }
 
   template <class Step>
@@ -145,6 +143,18 @@ class Run {
   HWY_INLINE const math::Counts<V>& counts() const { return counts_; }
 
  private:
+  template <class Body>
+  HWY_INLINE void walk(Body body) {
+    V offset = first_.offset;
+    for (int64_t i = begin_; i < end_; i += 2 * pitch_) {
+      const Position at(*this, i, offset);
+      prefetch(i);
+      body(at);
+      offset = offset + advance_;
+    }
+    ++passes_;
+  }
+
   HWY_INLINE V load(const T* from) const { return {Half::load(from), Half::load(from + pitch_)}; }
 
   HWY_INLINE void store(V x, T* to) const {

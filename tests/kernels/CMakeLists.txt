@@ -5,21 +5,27 @@ set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-re
 set(sanitized ${sanitizers} -fno-sanitize=null,object-size,vptr,pointer-overflow
     -fno-sanitize-address-use-after-scope -O1)
 
-add_executable(rlguard_sanitized emulator_test.cpp half_test.cpp launch_count_test.cpp subjects.cpp)
+# It runs on every subject that has raw kernels.
+target_sources(rlguard_suites PRIVATE half_test.cpp)
+target_include_directories(rlguard_suites PRIVATE ..)
+
+add_executable(rlguard_sanitized emulator_test.cpp launch_count_test.cpp subjects.cpp)
 rlguard_test_settings(rlguard_sanitized)
 target_include_directories(rlguard_sanitized PRIVATE ..)
 target_link_libraries(rlguard_sanitized PRIVATE rlguard_suites GTest::gtest_main)
 target_link_options(rlguard_sanitized PRIVATE ${sanitizers})
 
-# Instruction sets that this machine cannot run would only be compiled.
-set(targets ${RLGUARD_CPU_TARGETS})
+# The source is the same for every instruction set, and each copy takes minutes to build. So there is
+# one: the widest that this machine runs stands in for the baseline.
+rlguard_add_cpu_kernels(rlguard_sanitized OPTIONS ${sanitized})
 if(EXISTS /proc/cpuinfo)
-  file(STRINGS /proc/cpuinfo has_avx512 REGEX avx512vl LIMIT_COUNT 1)
-  if(NOT has_avx512)
-    list(REMOVE_ITEM targets avx512)
+  file(STRINGS /proc/cpuinfo flags REGEX "^flags" LIMIT_COUNT 1)
+  if(flags MATCHES "avx512vl")
+    target_compile_definitions(rlguard_sanitized_baseline PRIVATE RLGUARD_HWY_TARGET=HWY_AVX3)
+  elseif(flags MATCHES "avx2")
+    target_compile_definitions(rlguard_sanitized_baseline PRIVATE RLGUARD_HWY_TARGET=HWY_AVX2)
   endif()
 endif()
-rlguard_add_cpu_kernels(rlguard_sanitized TARGETS ${targets} OPTIONS ${sanitized})
 
 # GCC would otherwise keep values in scratch registers across a switch of fibers.
 rlguard_add_part(rlguard_sanitized emulator SOURCES ../emulator/emulator.cpp
@@ -37,5 +43,5 @@ function(rlguard_add_sanitized_tests name filter)
 endfunction()
 
 rlguard_add_sanitized_tests(sanitized_kernels "-*/on_*:*_on_*")
-rlguard_add_sanitized_tests(sanitized_cpu "*on_sanitized_*")
+rlguard_add_sanitized_tests(sanitized_cpu "*on_sanitized_cpu")
 rlguard_add_sanitized_tests(emulated_cuda "*on_emulated_cuda")

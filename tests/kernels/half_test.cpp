@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "kernels/host.h"
+#include "support/subject.h"
 
 namespace rlguard::test {
 namespace {
@@ -30,8 +31,11 @@ struct Format {
 constexpr Format kFormats[] = {{DType::kFloat16, 10}, {DType::kBFloat16, 7}};
 
 std::vector<kernels::Backend> all_backends() {
-  std::vector<kernels::Backend> backends = kernels::cpu_backends();
-  backends.push_back(*kernels::cuda_backend());
+  std::vector<kernels::Backend> backends;
+  for (const Subject& subject : subjects()) {
+    if (const kernels::Backend* backend = subject.backend.value_or(nullptr))
+      backends.push_back(*backend);
+  }
   return backends;
 }
 

@@ -4,14 +4,9 @@
 namespace rlguard::test {
 
 std::vector<Subject> subjects() {
-  static const std::vector<kernels::Backend> cpu_backends = kernels::cpu_backends();
-  std::vector<Subject> all{
-      {.name = "emulated_cuda", .backend = kernels::cuda_backend(), .slow = true}};
-  for (const kernels::Backend& backend : cpu_backends) {
-    all.push_back(
-        {.name = std::string("sanitized_") + backend.name, .backend = &backend, .slow = true});
-  }
-  return all;
+  static const kernels::Backend cpu = kernels::cpu_backends().front();
+  return {{.name = "emulated_cuda", .backend = kernels::cuda_backend(), .slow = true},
+          {.name = "sanitized_cpu", .backend = &cpu, .slow = true}};
 }
 
 }  // namespace rlguard::test
