@@ -34,8 +34,9 @@ function(rlguard_add_cuda_kernels library)
     return()
   endif()
   message(STATUS "rlguard: CUDA kernels for ${rlguard_cuda_architectures}")
-  rlguard_add_part(${library} cuda SOURCES "${source}/backend.cu" OPTIONS -std=c++20 --expt-relaxed-constexpr
-    "$<$<BOOL:${RLGUARD_WERROR}>:--Werror=all-warnings;-Xptxas=--warn-on-spills>")
+  rlguard_add_part(${library} cuda SOURCES "${source}/backend.cu" "${source}/float64.cu"
+    OPTIONS -std=c++20 --expt-relaxed-constexpr $<$<BOOL:${RLGUARD_WERROR}>:--Werror=all-warnings>)
+  set_source_files_properties("${source}/backend.cu" PROPERTIES COMPILE_OPTIONS -Xptxas=--warn-on-spills)
   set_target_properties(${library}_cuda PROPERTIES CUDA_ARCHITECTURES "${rlguard_cuda_architectures}")
   # Its symbols must not mix with those of the CUDA runtime that torch loads.
   set_target_properties(${library} PROPERTIES CUDA_RUNTIME_LIBRARY None LINKER_LANGUAGE CXX)

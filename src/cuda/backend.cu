@@ -1,96 +1,34 @@
-// The sequence of kernels for a launch. Nothing here waits for the device or allocates from CUDA,
-// so a launch can be captured in a graph.
+// The back end, and the kernels that serve float32 and half-precision data. None may spill
+// registers.
 #include <array>
-#include <stdexcept>
-#include <string>
 
-#include "cuda/kernels.cuh"
-#include "kernels/backend.h"
-#include "kernels/catalog.h"
+#include "cuda/launches.cuh"
 
 namespace rlguard {
-namespace cuda {
 namespace {
 
-template <class... Parameters, class... Arguments>
-void enqueue(void (*kernel)(Parameters...), int64_t blocks, void* stream,
-             const Arguments&... arguments) {
-  cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(blocks));
-  config.blockDim = dim3(kBlock);
-  config.stream = static_cast<cudaStream_t>(stream);
-  const cudaError_t error = cudaLaunchKernelEx(&config, kernel, arguments...);
-  if (error != cudaSuccess) {
-    throw std::runtime_error(std::string("rlguard: cannot launch a CUDA kernel: ") +
-                             cudaGetErrorString(error));
-  }
-}
-
-template <class T>
-T* scratch(kernels::Services& services, bool needed, int64_t count) {
-  if (!needed) return nullptr;
-  return static_cast<T*>(services.scratch(sizeof(T) * std::max<int64_t>(count, 1)));
-}
-
-template <class F, class T>
-void run_as(const kernels::Launch& launch, kernels::Services& services) {
-  const int64_t rows = launch.geometry.rows;
-  const auto passes = kernels::Passes::of<F>(launch);
-  // Remapping split rows of a pool would cost a loss a third kernel.
-  const Teams teams = Teams::of(
-      launch, rows > 0 && !F::kWholeRows && !(launch.pooled && passes.remaps), F::kRecurs);
-  const bool split = teams.chunks > 1 && passes.settles;
-  const bool finishes = split || launch.pooled;
-  const bool maps_after = finishes && (passes.maps_late || (split && passes.remaps));
-
-  Task<F, T> task{launch, *static_cast<const typename F::Params*>(launch.params), passes, teams,
-                  Teams::size_for(teams.chunks * (launch.pooled && rows > kWarps ? 1 : kRun / 2))};
-  const int64_t sweep_blocks = Teams::blocks_for(rows * teams.chunks, teams.size);
-  const int64_t finish_blocks = launch.pooled ? 1 : Teams::blocks_for(rows, task.merge_team_size);
-  const bool drops = launch.policy == math::Policy::kSkipRow;
-  task.pool_count = launch.pooled && !split ? static_cast<int>(sweep_blocks) : 0;
-  task.chunks = scratch<math::RowRecord<F, double>>(services, split, rows * teams.chunks);
-  task.pools = scratch<math::PoolRecord<F, double>>(services, task.pool_count > 0, task.pool_count);
-  task.row_orders = scratch<Orders<F, T>>(services, maps_after && !launch.pooled, rows);
-  task.pool_orders = scratch<Orders<F, T>>(services, maps_after && launch.pooled, 1);
-  task.dropped = scratch<bool>(services, maps_after && launch.pooled && drops, rows);
-  task.tallies.slots =
-      scratch<kernels::Tally>(services, launch.health != nullptr, 2 * sweep_blocks + finish_blocks);
-
-  void* const stream = services.stream();
-  const auto next = [&](Stage stage, int64_t blocks, bool last) {
-    task.stage = stage;
-    task.tallies.closes = last && blocks == 1;
-    enqueue(formula_kernel<F, T>, blocks, stream, task);
-    task.tallies.first += static_cast<int>(blocks);
-  };
-  next(Stage::kScan, sweep_blocks, !finishes);
-  if (finishes) next(Stage::kFinish, finish_blocks, !maps_after);
-  if (maps_after) next(Stage::kMap, sweep_blocks, true);
-  if (launch.health != nullptr && !task.tallies.closes) {
-    enqueue(health_kernel, 1, stream, launch,
-            Tallies{task.tallies.slots, task.tallies.first, true});
+template <class F>
+void run_formula(const kernels::Launch& launch, kernels::Services& services) {
+  if constexpr (F::kRecurs) {
+    cuda::run_as<F, double>(launch, services);
+  } else {
+    launch.float64 ? cuda::run_float64(launch, services) : cuda::run_as<F, float>(launch, services);
   }
 }
 
 template <class... Formulas>
-void run_from(kernels::FormulaList<Formulas...> /*catalog*/, const kernels::Launch& launch,
-              kernels::Services& services) {
-  constexpr std::array kFloat32{
-      run_as<Formulas, std::conditional_t<Formulas::kRecurs, double, float>>...};
-  constexpr std::array kFloat64{run_as<Formulas, double>...};
-  (launch.float64 ? kFloat64 : kFloat32)[launch.formula](launch, services);
+constexpr auto table_of(kernels::FormulaList<Formulas...> /*catalog*/) {
+  return std::array{run_formula<Formulas>...};
 }
 
 void run(const kernels::Launch& launch, kernels::Services& services) {
-  run_from(kernels::Catalog(), launch, services);
+  table_of(kernels::Catalog())[launch.formula](launch, services);
 }
 
 }  // namespace
-}  // namespace cuda
 
 const kernels::Backend* kernels::cuda_backend() {
-  static constexpr Backend kBackend{"cuda", cuda::run};
+  static constexpr Backend kBackend{"cuda", run};
   return &kBackend;
 }
 

@@ -10,11 +10,6 @@
 
 namespace rlguard::cuda {
 
-template <class S>
-__device__ __noinline__ void merge_into(S& into, const S& other) {
-  into = merge(into, other);
-}
-
 template <class F, class T>
 class Judge {
  public:

@@ -39,7 +39,7 @@ __device__ __forceinline__ void pass(const Task<F, T>& task, const Seat& seat,
                                      math::RowRecord<F, double>& record, kernels::Tally& tally) {
   constexpr int kRunsInT = 8;
   const bool maps = !first || task.passes.maps_early;
-  const int64_t sweep = int64_t{seat.team_size} * kRun;
+  const int64_t sweep = int64_t{seat.team_size} * Run<F, T>::kLength;
   const int64_t last_start = F::kRecurs ? (seat.end - 1) / sweep * sweep : 0;
   auto carries =
       math::from_fields<math::Array<T, F::kStashes>>([](int) { return T(math::kInfinity); });
@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(kBlock, 1)
 }
 
 /// Closes a launch whose last kernel had several blocks.
-__global__ void __launch_bounds__(kBlock)
+static __global__ void __launch_bounds__(kBlock)
     health_kernel(const __grid_constant__ kernels::Launch launch, const Tallies tallies) {
   kernels::Tally tally = kernels::Tally::empty();
   leave_tally(launch, tallies, tally);

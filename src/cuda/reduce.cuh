@@ -22,6 +22,11 @@ RLGUARD_INLINE TallyFields merge(const TallyFields& a, const TallyFields& b) {
       [&](int w) { return kernels::Tally::merge_word(w, a.words[w], b.words[w]); });
 }
 
+template <class S>
+__device__ __noinline__ void merge_into(S& into, const S& other) {
+  into = merge(into, other);
+}
+
 /// Merges the values of each team of `size` threads, and gives all of them the result.
 template <class Field, class S>
 __device__ __noinline__ void reduce(S& value, int size) {
@@ -39,9 +44,14 @@ __device__ __noinline__ void reduce(S& value, int size) {
       __syncthreads();  // The next call writes here again.
     }
     const int distance = reach < kWarp ? reach : reach / kWarp;
-    merged = merge(merged, math::map_fields<S, Field>(merged, [&](Field x) {
-                     return __shfl_down_sync(kWholeWarp, x, distance);
-                   }));
+    const S other = math::map_fields<S, Field>(
+        merged, [&](Field x) { return __shfl_down_sync(kWholeWarp, x, distance); });
+    // Two large records and their merge do not fit in registers.
+    if constexpr (sizeof(S) > 256) {
+      merge_into(merged, other);
+    } else {
+      merged = merge(merged, other);
+    }
   }
   const int leader = lane & -size;
   value = math::map_fields<S, Field>(merged,

@@ -1,4 +1,4 @@
-// A run: the kRun values of each input that one thread holds in registers.
+// A run: the few values of each input that one thread holds in registers.
 #pragma once
 
 #include "cuda/memory.cuh"
@@ -42,6 +42,8 @@ class Run {
  public:
   using Real = T;
   using Lanes = T;
+  /// Shorter where the inputs would not fit in registers.
+  static constexpr int kLength = F::kInputs > 6 ? kPack : kRun;
 
   class Position {
    public:
@@ -105,7 +107,7 @@ class Run {
         inputs_[k][p] = any_kept ? load<T>(input, line_of(input, seat.row), part) : Pack<T>{};
       });
     });
-    math::repeat<kRun>([&](int i) {
+    math::repeat<kLength>([&](int i) {
       const bool kept = keep[i / kPack].at[i % kPack];
       const bool good = math::fault_probe<F, T>(Position(*this, i)) == 0;
       counts_.kept += kept;
@@ -118,7 +120,7 @@ class Run {
   template <class Body>
   __device__ __forceinline__ void each(Body body) {
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
+    for (int i = 0; i < kLength; ++i) {
       const Position at(*this, i);
       body(at);
     }
@@ -128,7 +130,7 @@ class Run {
   template <class Body>
   __device__ __forceinline__ void each_rarely(Body body) {
 #pragma unroll 1
-    for (int turns = 0; turns < kRun; ++turns) {
+    for (int turns = 0; turns < kLength; ++turns) {
       const Position at(*this, 0, turns);
       body(at);
       math::repeat<F::kInputs + F::kStashes>([&](int k) { turn(inputs_[k]); });
@@ -183,13 +185,13 @@ class Run {
   }
 
  private:
-  static constexpr int kPacks = kRun / kPack;
+  static constexpr int kPacks = kLength / kPack;
 
   __device__ __forceinline__ static void turn(Pack<T> (&packs)[kPacks]) {
     const auto at = [&](int i) -> T& { return packs[i / kPack].at[i % kPack]; };
     const T first = at(0);
-    math::repeat<kRun - 1>([&](int i) { at(i) = at(i + 1); });
-    at(kRun - 1) = first;
+    math::repeat<kLength - 1>([&](int i) { at(i) = at(i + 1); });
+    at(kLength - 1) = first;
   }
 
   __device__ __forceinline__ int64_t start_of(int pack) const {

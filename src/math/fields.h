@@ -107,7 +107,12 @@ RLGUARD_INLINE S select_fields(MaskOf<V> mask, const S& yes, const S& no) {
 /// has to care, and merging with it changes no bit.
 template <class V, class S>
 RLGUARD_INLINE S merge_unless_empty(const S& a, V a_size, const S& b, V b_size) {
-  return select_fields<V>(b_size > V(0), select_fields<V>(a_size > V(0), merge(a, b), b), a);
+  if constexpr (std::is_floating_point_v<V>) {
+    // A branch does not keep both sides in registers until the merge is done.
+    return b_size > 0 ? (a_size > 0 ? merge(a, b) : b) : a;
+  } else {
+    return select_fields<V>(b_size > V(0), select_fields<V>(a_size > V(0), merge(a, b), b), a);
+  }
 }
 
 }  // namespace rlguard::math

@@ -30,7 +30,8 @@ endif()
 # GCC would otherwise keep values in scratch registers across a switch of fibers.
 rlguard_add_part(rlguard_sanitized emulator SOURCES ../emulator/emulator.cpp
   OPTIONS -O2 -fcf-protection=none $<$<CXX_COMPILER_ID:GNU>:-fno-ipa-ra>)
-rlguard_add_part(rlguard_sanitized cuda SOURCES ../emulator/cuda_backend.cpp OPTIONS ${sanitized} -Wno-unknown-pragmas)
+rlguard_add_part(rlguard_sanitized cuda SOURCES ../emulator/cuda_backend.cpp ../emulator/cuda_float64.cpp
+  OPTIONS ${sanitized} -Wno-unknown-pragmas)
 target_include_directories(rlguard_sanitized_emulator PRIVATE ..)
 target_include_directories(rlguard_sanitized_cuda BEFORE PRIVATE .. ../emulator/include)
 target_link_libraries(rlguard_sanitized_cuda PRIVATE rlguard_torch_core)

@@ -1,0 +1,78 @@
+// The sequence of kernels for a launch. Nothing here waits for the device or allocates from CUDA,
+// so a launch can be captured in a graph.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "cuda/kernels.cuh"
+#include "kernels/backend.h"
+#include "kernels/catalog.h"
+
+namespace rlguard::cuda {
+
+template <class... Parameters, class... Arguments>
+void enqueue(void (*kernel)(Parameters...), int64_t blocks, void* stream,
+             const Arguments&... arguments) {
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(blocks));
+  config.blockDim = dim3(kBlock);
+  config.stream = static_cast<cudaStream_t>(stream);
+  const cudaError_t error = cudaLaunchKernelEx(&config, kernel, arguments...);
+  if (error != cudaSuccess) {
+    throw std::runtime_error(std::string("rlguard: cannot launch a CUDA kernel: ") +
+                             cudaGetErrorString(error));
+  }
+}
+
+template <class T>
+T* scratch(kernels::Services& services, bool needed, int64_t count) {
+  if (!needed) return nullptr;
+  return static_cast<T*>(services.scratch(sizeof(T) * std::max<int64_t>(count, 1)));
+}
+
+template <class F, class T>
+void run_as(const kernels::Launch& launch, kernels::Services& services) {
+  const int64_t rows = launch.geometry.rows;
+  const auto passes = kernels::Passes::of<F>(launch);
+  // Remapping split rows of a pool would cost a loss a third kernel.
+  const Teams teams = Teams::of(
+      launch, rows > 0 && !F::kWholeRows && !(launch.pooled && passes.remaps), F::kRecurs);
+  const bool split = teams.chunks > 1 && passes.settles;
+  const bool finishes = split || launch.pooled;
+  const bool maps_after = finishes && (passes.maps_late || (split && passes.remaps));
+
+  Task<F, T> task{launch, *static_cast<const typename F::Params*>(launch.params), passes, teams,
+                  Teams::size_for(teams.chunks * (launch.pooled && rows > kWarps ? 1 : kRun / 2))};
+  const int64_t sweep_blocks = Teams::blocks_for(rows * teams.chunks, teams.size);
+  const int64_t finish_blocks = launch.pooled ? 1 : Teams::blocks_for(rows, task.merge_team_size);
+  const bool drops = launch.policy == math::Policy::kSkipRow;
+  task.pool_count = launch.pooled && !split ? static_cast<int>(sweep_blocks) : 0;
+  task.chunks = scratch<math::RowRecord<F, double>>(services, split, rows * teams.chunks);
+  task.pools = scratch<math::PoolRecord<F, double>>(services, task.pool_count > 0, task.pool_count);
+  task.row_orders = scratch<Orders<F, T>>(services, maps_after && !launch.pooled, rows);
+  task.pool_orders = scratch<Orders<F, T>>(services, maps_after && launch.pooled, 1);
+  task.dropped = scratch<bool>(services, maps_after && launch.pooled && drops, rows);
+  task.tallies.slots =
+      scratch<kernels::Tally>(services, launch.health != nullptr, 2 * sweep_blocks + finish_blocks);
+
+  void* const stream = services.stream();
+  const auto next = [&](Stage stage, int64_t blocks, bool last) {
+    task.stage = stage;
+    task.tallies.closes = last && blocks == 1;
+    enqueue(formula_kernel<F, T>, blocks, stream, task);
+    task.tallies.first += static_cast<int>(blocks);
+  };
+  next(Stage::kScan, sweep_blocks, !finishes);
+  if (finishes) next(Stage::kFinish, finish_blocks, !maps_after);
+  if (maps_after) next(Stage::kMap, sweep_blocks, true);
+  if (launch.health != nullptr && !task.tallies.closes) {
+    enqueue(health_kernel, 1, stream, launch,
+            Tallies{task.tallies.slots, task.tallies.first, true});
+  }
+}
+
+/// The kernels are in two files, by the precision of the data that they serve.
+void run_float64(const kernels::Launch& launch, kernels::Services& services);
+
+}  // namespace rlguard::cuda
