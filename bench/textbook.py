@@ -169,13 +169,14 @@ def sapo(
 def gmpo(
     log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, mask: Tensor
 ) -> tuple[Tensor, ...]:
+    """By the advantage's sign: choosing between two clamps triples the compiled time."""
     weight = mask.to(log_probs.dtype)
     log_ratio = log_probs - old_log_probs
-    clipped = torch.where(advantages > 0, log_ratio.clamp(max=CLIP), log_ratio.clamp(min=-CLIP))
-    clipped = clipped.where(advantages != 0, 0)
+    sign = advantages.sign()
+    clipped = sign * (sign * log_ratio).clamp(max=CLIP)
     return (
         -(_row_means(advantages, weight) * _row_means(clipped, weight).exp()).mean(),
-        torch.where((log_ratio.abs() > CLIP) & (advantages > 0), weight, 0).sum() / weight.sum(),
+        _token_mean(torch.where(log_ratio.abs() > CLIP, sign.clamp(min=0), 0), weight),
         -_token_mean(log_ratio.detach(), weight),
     )
 
@@ -198,12 +199,11 @@ def k3(log_probs: Tensor, ref_log_probs: Tensor, mask: Tensor) -> Tensor:
 def value_loss(
     values: Tensor, old_values: Tensor, returns: Tensor, mask: Tensor
 ) -> tuple[Tensor, ...]:
-    """With `where`, because the backward of `maximum` pays for ties."""
     weight = mask.to(values.dtype)
     plain = (values - returns).square()
-    clipped = (values.detach().clamp(old_values - CLIP, old_values + CLIP) - returns).square()
+    clipped = (values.clamp(old_values - CLIP, old_values + CLIP) - returns).square()
     return (
-        0.5 * _token_mean(torch.where(clipped > plain, clipped, plain), weight),
+        0.5 * _token_mean(torch.maximum(plain, clipped), weight),
         torch.where(clipped > plain, weight, 0).sum() / weight.sum(),
     )
 
