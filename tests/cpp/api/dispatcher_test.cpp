@@ -38,7 +38,8 @@ TEST(Dispatcher, EveryOperatorHasEveryBackEnd) {
   const auto operators = registered_operators();
   ASSERT_FALSE(operators.empty());
   for (const auto& [name, overloads] : operators) {
-    if (name.starts_with("_health_")) continue;
+    // These run no formula.
+    if (name.starts_with("_health_") || name == "_metric_names") continue;
     for (const c10::OperatorHandle& overload : overloads) {
       for (const c10::DispatchKey key : {CPU, CUDA, Meta, CompositeExplicitAutograd}) {
         EXPECT_TRUE(overload.hasKernelForDispatchKey(key)) << name << " lacks " << key;

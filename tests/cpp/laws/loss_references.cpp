@@ -240,14 +240,13 @@ Answer value_loss(const Problem& problem, const ValueLossOptions& options) {
     const Wide target = problem.arguments[2][i].value();
     const Real error = value - target;
     losses[i] = relative_to_itself(error * error / 2);
-    const Wide move = value.value() - old;
-    if (std::abs(move) <= limit) continue;
+    const Wide clipped_value = std::clamp(value.value(), old - limit, old + limit);
+    if (clipped_value == value.value()) continue;
 
-    const Wide step = std::copysign(limit, move);
-    const Wide clipped_error = old - target + step;
+    const Wide clipped_error = clipped_value - target;
     const Wide terms = std::abs(old) + limit + std::abs(target);
     const Wide lead = std::abs(clipped_error) - error.magnitude();
-    const bool exact_tie = (old - target) + error.value() + step == 0;
+    const bool exact_tie = clipped_error == -error.value() && problem.epsilon * terms < limit;
     if (!exact_tie && std::abs(lead) <= problem.epsilon * terms) {
       // The two errors round to the same size, so either may be taken as the larger.
       losses[i] = {function_of(value, losses[i].value.value(), error.value(),

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 #include <sstream>
 
 namespace rlguard::test {
@@ -227,7 +228,6 @@ class Oracle {
         propagates() && field.kind != Field::kCount && field.kind != Field::kShareOfFaults;
     const Limits limits = limits_of(out.dtype);
     const Wide relative = bound(out.dtype);
-    int64_t last_counted = -1;
     out.elements.reserve(field.entries.size());
     for (int64_t i = 0; i < std::ssize(field.entries); ++i) {
       const auto& [value, scale, roundings] = field.entries[i];
@@ -238,7 +238,8 @@ class Oracle {
       }
       const Wide excess = std::isinf(element.value) ? 0 : value.magnitude() - limits.largest;
       if (excess > element.tolerance) {
-        if (std::exchange(last_counted, unit) != unit) ++expected_.counts.saturated;
+        // A position counts once, however many of its results saturate.
+        if (reduced || saturated_.insert(unit).second) ++expected_.counts.saturated;
         element = {std::copysign(Wide{limits.largest}, element.value)};
       } else {
         if (excess > -element.tolerance) ++expected_.borderline;
@@ -295,6 +296,7 @@ class Oracle {
   std::vector<bool> bad_scopes_;
   std::vector<int64_t> last_bad_in_row_;
   Tally row_tally_;
+  std::set<int64_t> saturated_;
   bool gradient_is_reduced_ = false;
   Expected expected_;
 };
