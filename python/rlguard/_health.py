@@ -79,6 +79,9 @@ class Health:
             return NotImplemented
         return Health(ops._health_add.default(self.tensor, later.tensor))
 
+    def __bool__(self) -> bool:
+        raise TypeError("Health: a health is neither true nor false; read its `ok`")
+
     def __radd__(self, start: int) -> Health:
         return self if start == 0 else NotImplemented
 

@@ -57,8 +57,9 @@ def _find_type_error(op: Any, args: tuple[Any, ...], options: dict[str, Any]) ->
         if type_name.startswith("List[") and isinstance(value, list):
             items, type_name = value, type_name.removeprefix("List[").removesuffix("]")
         expected, text = _PYTHON_TYPES[type_name]
-        must = f"{op._schema.name.removeprefix('rlguard::')}: {argument.name} must be"
-        for item in items:
+        operation = op._schema.name.removeprefix("rlguard::")
+        for k, item in enumerate(items):
+            must = f"{operation}: {argument.name}{f'[{k}]' if items is value else ''} must be"
             if not isinstance(item, expected):
                 return TypeError(f"{must} {text}, but got {type(item).__name__}")
             if isinstance(item, torch.Tensor) and item.is_nested:

@@ -26,7 +26,9 @@ class _Flattener:
         if isinstance(value, list):
             return [self(name, item) for item in value]
         if not _is_nested(value):
-            return value
+            # A value per token would be jagged, so this is one per row even if B is N.
+            per_row = name in ("advantages", "weights", "tensors") and isinstance(value, Tensor)
+            return value.unsqueeze(1) if per_row and value.dim() == 1 else value
         if value.layout != torch.jagged or value.dim() != 2 or value.lengths() is not None:
             raise ValueError(
                 f"{self.operation}: {name} must be jagged, of shape [B, j] and without gaps, "

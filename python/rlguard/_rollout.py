@@ -17,7 +17,8 @@ _NO_LOW_BOUND = -1.0
 
 
 def _pair(name: str, value: Any) -> list[float]:
-    if not isinstance(value, tuple | list) or len(value) != 2:
+    items = value if isinstance(value, tuple | list) else ()
+    if len(items) != 2 or not all(isinstance(item, int | float) for item in items):
         raise TypeError(f"rollout_correction: {name} must be a (low, high) pair, but got {value!r}")
     return list(value)
 
@@ -27,9 +28,10 @@ def _bounds(reject: Mapping[str, float | tuple[float, float]]) -> list[float]:
         raise TypeError(
             f"rollout_correction: reject must map rules to thresholds, but got {reject!r}"
         )
-    bounds = []
+    bounds: list[Any] = []
     for rule, given in reject.items():
-        bounds += _pair(rule, given) if isinstance(given, tuple | list) else [_NO_LOW_BOUND, given]
+        is_number = isinstance(given, int | float)
+        bounds += [_NO_LOW_BOUND, given] if is_number else _pair(f"reject[{rule!r}]", given)
     return bounds
 
 

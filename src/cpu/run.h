@@ -179,16 +179,16 @@ class Run {
   /// here. Where every run has two passes, they share that work.
   HWY_INLINE void prefetch(int64_t i) const {
     constexpr int kInputPass = F::kAdds ? 0 : 1;
-    const auto ahead = [&](const auto* values) {
+    const auto ahead = [&](const auto* values, uintptr_t distance = kAhead) {
       // As an integer, since pointer arithmetic may not leave the tensor.
-      const uintptr_t address = reinterpret_cast<uintptr_t>(values + i) + kAhead * sizeof *values;
+      const uintptr_t address = reinterpret_cast<uintptr_t>(values + i) + distance * sizeof *values;
       __builtin_prefetch(
           reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
     };
     if (passes_ == kInputPass) math::repeat<F::kInputs>([&](int k) { ahead(inputs_[k]); });
     if (passes_ != 0) return;
     math::repeat<F::kOutputs>([&](int k) { ahead(outputs_[k]); });
-    ahead(keep_);
+    ahead(keep_, 4 * kAhead);
   }
 
   static constexpr uintptr_t kAhead = F::kAdds ? 1024 : 2048;

@@ -43,7 +43,7 @@ class Run {
   using Real = T;
   using Lanes = T;
   /// Shorter where the inputs would not fit in registers.
-  static constexpr int kLength = F::kInputs > 6 ? kPack : kRun;
+  static constexpr int kLength = F::kInputs + F::kStashes > 6 ? kPack : kRun;
 
   class Position {
    public:

@@ -43,6 +43,7 @@ struct Label {
   int64_t sizes[kMaxRank];
   uint8_t argument_ranks[kMaxArguments];  ///< Above kMaxRank, indices are printed flat.
   uint8_t broadcast_dims[kMaxArguments];  ///< A bit for each dimension of size 1.
+  uint8_t inserted_dims[kMaxArguments];   ///< And for each that is not printed.
   uint8_t rank;
   uint8_t policy;
   uint8_t counts_rows;

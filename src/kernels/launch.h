@@ -9,7 +9,7 @@ namespace rlguard::kernels {
 
 inline constexpr int kMaxRowDims = 4;
 inline constexpr int kMaxInputs = 8;
-inline constexpr int kMaxStashes = 3;
+inline constexpr int kMaxStashes = 4;
 inline constexpr int kMaxOutputs = 3;
 inline constexpr int kMaxRowInputs = 6;
 inline constexpr int kMaxRowOutputs = 20;

@@ -58,6 +58,12 @@ RLGUARD_INLINE BigSum<V> big_sum_of_input(Run& run, int k, V plain) {
   return big_sum(run, plain, [&](auto& at) { return scaled(at[k]); });
 }
 
+/// The BigSum of input 0 minus input 1 over a run, given its plain sum.
+template <class Run, class V>
+RLGUARD_INLINE BigSum<V> difference_sum(Run& run, V plain) {
+  return big_sum(run, plain, [](auto& at) { return exact_difference(at[0], at[1]); });
+}
+
 /// sum / divisor, which may be infinite; 0 unless the divisor is positive.
 template <class V>
 RLGUARD_INLINE V quotient(const BigSum<V>& sum, V divisor) {

@@ -28,6 +28,10 @@ struct Log1mexp : Formula {
   }
 };
 
+struct TanhNormalParams {
+  double largest;  ///< Of the result's dtype.
+};
+
 /// Inputs: u, loc, scale, and for their gradients the incoming one. The squash adds
 /// -log(1 - tanh(u)^2) = 2 (|u| - log 2 + log(1 + e^(-2|u|))), which cannot cancel or overflow.
 template <bool kGradient>
@@ -37,16 +41,18 @@ struct TanhNormal : Formula {
   static constexpr bool kMapsEarly = true;
   static constexpr bool kMarksSkipped = !kGradient;
 
+  using Params = TanhNormalParams;
+
   static constexpr Domain domain(int k) {
     if (k == 2) return Domain::kPositive;
     return k < 2 ? Domain::kFinite : Domain::kUnchecked;
   }
 
   template <class Run, class V>
-  RLGUARD_INLINE static void map(const Params& /*params*/, const Plan<V>& /*plan*/, Run& run) {
+  RLGUARD_INLINE static void map(const Params& params, const Plan<V>& /*plan*/, Run& run) {
     constexpr double kHalfLogTwoPi = 0.91893853320467274;
     constexpr double kLogFour = 1.3862943611198906;
-    const V largest(kLargest<typename Run::Real>);
+    const V largest(params.largest);
     const V half(0.5);
     run.each([&](auto& at) {
       const V size = abs(at[0]);
@@ -62,9 +68,13 @@ struct TanhNormal : Formula {
         const V incoming = at[3] * one_if<V>(live);
         const V pull = incoming * only(live, z);
         const V tanh_size = -decay.minus_one() / (V(1) + decay.value());
-        at.put(0, incoming * V(2) * select(at[0] < V(0), -tanh_size, tanh_size) - pull / at[2]);
-        at.put(1, pull / at[2]);
-        const V early = pull / at[2] * only(live, z) - incoming / at[2];
+        // A subnormal z has too few digits to be divided again.
+        const MaskOf<V> tiny = abs(z) < V(kSmallestNormal<typename Run::Real>);
+        const V lifted = incoming * (difference * V(0x1p60) / at[2]) / at[2] * V(0x1p-60);
+        const V of_loc = select(tiny && is_finite(lifted), lifted, pull / at[2]);
+        at.put(0, incoming * V(2) * select(at[0] < V(0), -tanh_size, tanh_size) - of_loc);
+        at.put(1, of_loc);
+        const V early = of_loc * only(live, z) - incoming / at[2];
         at.put(2, select(is_finite(early), early, (pull * only(live, z) - incoming) / at[2]));
       } else {
         at.saturated(abs(large) > largest);

@@ -27,6 +27,7 @@ struct Kl {
     RLGUARD_INLINE explicit On(const Params& params)
         : kind_(params.kind),
           straight_through_(params.straight_through),
+          has_cap_(params.cap < kInfinity),
           cap_(params.cap),
           limit_(params.kind == kK3 ? params.clamp : kInfinity) {}
 
@@ -87,11 +88,11 @@ struct Kl {
       V slope = kind_ == kK2 ? x : V(1);
       if (kind_ == kAbs) slope = one_if<V>(x > V(0)) - one_if<V>(x < V(0));
       if (kind_ == kK3) slope = -k3(at).minus_one();
-      return only(!(is_capped(at) || is_clamped(at)), slope);
+      return only(!is_clamped(at), has_cap_ ? only(!is_capped(at), slope) : slope);
     }
 
     Kind kind_;
-    bool straight_through_;
+    bool straight_through_, has_cap_;
     V cap_, limit_;
   };
 };
@@ -119,13 +120,17 @@ struct ValueError {
 
     template <class At>
     RLGUARD_INLINE Array<V, 2> terms(At& at) const {
-      const V error = worse(at) - at[2];
+      const V error = select(clip_is_worse(at), clipped_error(at), at[0] - at[2]);
       return {error * V(kLift / 2) * error, one_if<V>(clip_is_worse(at))};
     }
 
     template <class At>
     RLGUARD_INLINE Scaled<V> exact_term(At& at, int /*term*/) const {
-      const Scaled<V> error = exact_difference(worse(at), at[2]);
+      const Scaled<V> clipped =
+          select_fields<V>(is_finite(clipped_error(at)), scaled(clipped_error(at)),
+                           exact_difference(at[1] + move(at), at[2]));
+      const Scaled<V> error =
+          select_fields<V>(clip_is_worse(at), clipped, exact_difference(at[0], at[2]));
       return error * error * scaled(V(0.5));
     }
 
@@ -141,22 +146,23 @@ struct ValueError {
 
    private:
     template <class At>
-    RLGUARD_INLINE V clipped(At& at) const {
-      return clamp(at[0], at[1] - clip_, at[1] + clip_);
+    RLGUARD_INLINE V move(At& at) const {
+      return within(at[0] - at[1], clip_);
     }
 
-    /// The return lies on the value's side of the midpoint. Comparing the two errors themselves
-    /// would fail where they round alike, or overflow.
+    /// In this order, since adding the move to a large old value would round it away.
+    template <class At>
+    RLGUARD_INLINE V clipped_error(At& at) const {
+      return (at[1] - at[2]) + move(at);
+    }
+
+    /// The return lies on the value's side of the midpoint. Comparing the two errors' sizes would
+    /// fail where they round alike.
     template <class At>
     RLGUARD_INLINE MaskOf<V> clip_is_worse(At& at) const {
-      const V other = clipped(at);
-      const V middle = at[0] * V(0.5) + other * V(0.5);
-      return (at[0] > other && at[2] > middle) || (at[0] < other && at[2] < middle);
-    }
-
-    template <class At>
-    RLGUARD_INLINE V worse(At& at) const {
-      return select(clip_is_worse(at), clipped(at), at[0]);
+      const V sum = (at[0] - at[2]) + clipped_error(at);
+      const V change = at[0] - at[1];
+      return abs(change) > clip_ && select(change > V(0), sum, -sum) < V(0);
     }
 
     V clip_;

@@ -83,7 +83,7 @@ RLGUARD_INLINE RowEvidence<V> scan_evidence(const CorrectionParams& params, Run&
     at.add(sum, at[0] - at[1]);
     at.add(row.catastrophic, one_if<V>(at[0] - at[1] < V(params.log_veto)));
   });
-  row.log_ratio = log_ratio_sum(run, sum);
+  row.log_ratio = difference_sum(run, sum);
   if (!params.rejects) return row;
   run.each([&](auto& at) {
     const Array<V, 3> k = CorrectionParams::statistics<typename Run::Real>(params.log_ratio<V>(at));

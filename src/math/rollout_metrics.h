@@ -10,12 +10,6 @@ struct DriftParams {
   double log_veto;  ///< -inf for none.
 };
 
-/// The sum of y = input 0 - input 1 over a run, given its plain sum.
-template <class Run, class V>
-RLGUARD_INLINE BigSum<V> log_ratio_sum(Run& run, V plain) {
-  return big_sum(run, plain, [](auto& at) { return exact_difference(at[0], at[1]); });
-}
-
 /// What is reduced over tokens.
 template <class V>
 struct TokenDrift {
@@ -104,7 +98,7 @@ struct RolloutMetrics : Formula {
                abs(select(close, at[kRolledOut] * e.minus_one(), at[kTrained] - at[kRolledOut])));
     });
     return {{scan_comoments(run, kTrained, kRolledOut), scan_moments(run, kDistance),
-             log_ratio_sum(run, sum), k3, chi2, catastrophic},
+             difference_sum(run, sum), k3, chi2, catastrophic},
             {big_sum_of_input(run, 0, trained), big_sum_of_input(run, 1, rolled_out)}};
   }
 

@@ -22,11 +22,6 @@ struct RowFactors {
   W clipped, clipped_lower;  ///< Counts of tokens.
 };
 
-template <class At>
-RLGUARD_INLINE auto exact_log_ratio(At& at) {
-  return exact_difference(at[0], at[1]);
-}
-
 /// Sums: d; the lifted cost where A > 0, and where A < 0; the counts of those tokens.
 struct Gspo : PolicyObjective {
   static constexpr Domain kWeights = Domain::kFinite;
@@ -58,12 +53,22 @@ struct Gspo : PolicyObjective {
       at.add(negatives, one_if<V>(at[2] < zero));
     });
     const auto lifted = [](auto& at) { return exact_cost(at) * scaled(V(kLift)); };
-    return {big_sum(run, d, [](auto& at) { return exact_log_ratio(at); }),
+    return {difference_sum(run, d),
             big_sum(run, positive, [&](auto& at) { return only(at[2] > zero, lifted(at)); }),
             big_sum(run, negative, [&](auto& at) { return only(at[2] < zero, lifted(at)); }),
             BigSum<V>{positives, zero},
             BigSum<V>{negatives, zero},
             BigSum<V>{zero, zero}};
+  }
+
+  /// Those that the factors depend on.
+  template <class Run, class V = typename Run::Lanes>
+  RLGUARD_INLINE static RowSums<V> factor_sums(const Params& /*params*/, Run& run) {
+    V d(0);
+    run.each([&](auto& at) { at.add(d, at[0] - at[1]); });
+    auto sums = from_fields<RowSums<V>>([](int) { return V(0); });
+    sums[0] = difference_sum(run, d);
+    return sums;
   }
 
   template <class T, class W>
@@ -131,14 +136,20 @@ struct Gmpo : PolicyObjective {
     });
     if (params.weighted) run.each([&](auto& at) { at.add(log_weight, log(at[3] + V(1e-10))); });
     const auto exact_clipped = [&](auto& at) {
-      return select_fields<V>(is_finite(clipped(at)), scaled(clipped(at)), exact_log_ratio(at));
+      return select_fields<V>(is_finite(clipped(at)), scaled(clipped(at)),
+                              exact_difference(at[0], at[1]));
     };
-    return {big_sum(run, d, [](auto& at) { return exact_log_ratio(at); }),
+    return {difference_sum(run, d),
             big_sum(run, u, exact_clipped),
             big_sum_of_input(run, 2, advantage),
             BigSum<V>{log_weight, zero},
             BigSum<V>{positives, zero},
             BigSum<V>{negatives, zero}};
+  }
+
+  template <class Run>
+  RLGUARD_INLINE static auto factor_sums(const Params& params, Run& run) {
+    return sums(params, run);
   }
 
   template <class T, class W>
@@ -161,29 +172,24 @@ struct Gmpo : PolicyObjective {
 };
 
 template <class Objective>
-struct FromRowSums {
-  using Params = LossParams<Objective>;
-  template <class V>
-  using State = RowSums<V>;
-
-  static constexpr Domain domain(int k) {
-    if (k == 3) return Objective::kWeights;
-    return k < 3 ? Domain::kFinite : Domain::kUnchecked;
-  }
-
-  template <class Plan, class Run>
-  RLGUARD_INLINE static auto scan(const Params& params, const Plan& /*plan*/, Run& run) {
-    return Objective::sums(params.objective, run);
-  }
-};
+constexpr Domain sequence_domain(int k) {
+  if (k == 3) return Objective::kWeights;
+  return k < 3 ? Domain::kFinite : Domain::kUnchecked;
+}
 
 /// The reduced loss and the metrics, as TokenLoss gives them.
 template <class Objective>
-struct SequenceLoss : ReducedLoss<Objective>, FromRowSums<Objective> {
+struct SequenceLoss : ReducedLoss<Objective> {
   using Params = LossParams<Objective>;
   template <class V>
   using State = RowSums<V>;
-  using FromRowSums<Objective>::domain;
+
+  static constexpr Domain domain(int k) { return sequence_domain<Objective>(k); }
+
+  template <class AnyPlan, class Run>
+  RLGUARD_INLINE static auto scan(const Params& params, const AnyPlan& /*plan*/, Run& run) {
+    return Objective::sums(params.objective, run);
+  }
 
   template <class T, class W>
   RLGUARD_INLINE static LossTotal<W, 4> pool(const Params& params, const RowSums<W>& sums,
@@ -200,7 +206,7 @@ struct SequenceLoss : ReducedLoss<Objective>, FromRowSums<Objective> {
 
 /// Each token's gradient, with the operands of TokenLossGradient; or else each token's loss.
 template <class Objective>
-struct SequenceTerms : Formula, FromRowSums<Objective> {
+struct SequenceTerms : Formula {
   static constexpr int kInputs = 5;
   static constexpr int kOutputs = 1;
   static constexpr int kRowInputs = 3;
@@ -210,7 +216,13 @@ struct SequenceTerms : Formula, FromRowSums<Objective> {
   };
   template <class V>
   using State = RowSums<V>;
-  using FromRowSums<Objective>::domain;
+
+  static constexpr Domain domain(int k) { return sequence_domain<Objective>(k); }
+
+  template <class AnyPlan, class Run>
+  RLGUARD_INLINE static auto scan(const Params& params, const AnyPlan& /*plan*/, Run& run) {
+    return Objective::factor_sums(params.objective, run);
+  }
 
   template <class V>
   struct Side {

@@ -24,14 +24,23 @@ RLGUARD_INLINE TraceState<V> merge(const TraceState<V>& a, const TraceState<V>& 
   return {max(a.peak, b.peak), a.bootstrap};
 }
 
-/// Inputs: rewards, values, bootstrap; and if kGeneral, done, terminated, next_values, log_probs
-/// and behavior_log_probs. Outputs: the advantage and the return.
+/// Inputs: rewards and values; if kGeneral, log_probs, behavior_log_probs, done, terminated and
+/// next_values; the bootstrap. Outputs: the advantage and the return.
 template <bool kGeneral>
 struct Trace : Formula {
-  enum Slot : uint8_t { kReward, kValue, kBootstrap, kDone, kTerminated, kNext, kLogP, kLogQ };
-
   static constexpr int kInputs = kGeneral ? 8 : 3;
-  static constexpr int kStashes = 2;
+  enum Slot : uint8_t {
+    kReward,
+    kValue,
+    kLogP,
+    kLogQ,
+    kDone,
+    kTerminated,
+    kNext,
+    kBootstrap = kInputs - 1
+  };
+
+  static constexpr int kStashes = 4;
   static constexpr int kOutputs = 2;
   static constexpr bool kRecurs = true;
 
@@ -42,8 +51,8 @@ struct Trace : Formula {
   using State = TraceState<V>;
   template <class V>
   struct Plan {
-    V unit, size, bootstrap;
-    RLGUARD_FIELDS(unit, size, bootstrap);
+    V peak, bootstrap;
+    RLGUARD_FIELDS(peak, bootstrap);
   };
 
   template <class At>
@@ -66,20 +75,52 @@ struct Trace : Formula {
     return state;
   }
 
-  /// A row of huge values is worked in a smaller unit, so that no partial sum overflows.
   template <class T, class W>
   RLGUARD_INLINE static Plan<W> finish(const Params& /*params*/, const State<W>& state,
                                        Row<Trace, W>& /*row*/) {
-    const MaskOf<W> huge = max(state.peak, abs(state.bootstrap)) > W(kLargest<T> * 0x1p-62);
-    const W unit = select(huge, W(0x1p-62), W(1));
-    return {unit, unit_for(unit), state.bootstrap * unit};
+    return {max(state.peak, abs(state.bootstrap)), state.bootstrap};
   }
 
+  /// The results are linear in the rewards and values. So huge ones, whose partial sums could
+  /// overflow, go through a recursion of their own in a smaller unit, and the two are added.
   template <class Run, class V>
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& plan, Run& run) {
-    constexpr int kLaterValue = kInputs;
-    constexpr int kLaterDelta = kInputs + 1;
-    const V gamma(params.gamma), largest(params.largest), zero(0);
+    constexpr double kUnit = 0x1p-62;
+    constexpr int kHuge = kInputs + 2;
+    const V threshold(kLargest<typename Run::Real> * kUnit);
+    const MaskOf<V> has_huge = plan.peak > threshold;
+    const V largest(params.largest);
+    const auto put = [&](auto& at, V advantage, V target) {
+      at.saturated(abs(advantage) > largest || abs(target) > largest);
+      // Not `within` alone, which may lose a propagated NaN.
+      at.put(0, select(abs(advantage) > largest, within(advantage, largest), advantage));
+      at.put(1, select(abs(target) > largest, within(target, largest), target));
+    };
+    const bool splits = any(has_huge);
+    if (splits) {
+      solve<kHuge>(
+          params, plan, run, [&](V x) { return only(abs(x) > threshold, x * V(kUnit)); },
+          [&](auto& at, V advantage, V target) {
+            at.stash(kHuge, advantage * V(1 / kUnit));
+            at.stash(kHuge + 1, target * V(1 / kUnit));
+          });
+    }
+    solve<kInputs>(
+        params, plan, run, [&](V x) { return splits ? only(abs(x) <= threshold, x) : x; },
+        [&](auto& at, V advantage, V target) {
+          put(at, splits ? advantage + at[kHuge] : advantage,
+              splits ? target + at[kHuge + 1] : target);
+        });
+  }
+
+ private:
+  /// Calls `use(at, advantage, return)` for the `part` of each reward and value. It takes two
+  /// stashes.
+  template <int kLaterValue, class Run, class V, class Part, class Use>
+  RLGUARD_INLINE static void solve(const Params& params, const Plan<V>& plan, Run& run, Part part,
+                                   Use use) {
+    constexpr int kLaterDelta = kLaterValue + 1;
+    const V gamma(params.gamma), zero(0);
 
     struct Step {
       V error;      ///< r + gamma V' - V.
@@ -90,9 +131,8 @@ struct Trace : Formula {
       V later = at[kLaterValue];
       Step s{zero, gamma, V(1), V(1), V(1)};
       if constexpr (kGeneral) {
-        if (params.has_next_values) later = at[kNext] * plan.unit + later * zero;
-        // A product, so that a propagated NaN crosses the end of an episode as the recursion's
-        // does.
+        // Products, so that a propagated NaN crosses the end of an episode as the recursion's does.
+        if (params.has_next_values) later = part(at[kNext]) + later * zero;
         later = later * one_if<V>(at[kTerminated] == zero);
         s.continues = only(at[kDone] == zero && at[kTerminated] == zero, gamma);
         if (params.off_policy) {
@@ -102,27 +142,21 @@ struct Trace : Formula {
           s.rho_pg = min(ratio, V(params.rho_pg_bar));
         }
       }
-      s.error = at[kReward] * plan.unit + gamma * later - at[kValue] * plan.unit;
+      s.error = part(at[kReward]) + gamma * later - part(at[kValue]);
       return s;
     };
     const auto recursion = [&](const Step& s) {
       return Affine<V>{s.rho * s.error, s.continues * V(params.lam) * s.c};
     };
 
-    run.recur(kLaterValue, plan.bootstrap,
-              [&](auto& at) { return Affine<V>{at[kValue] * plan.unit, zero}; });
+    run.recur(kLaterValue, part(plan.bootstrap),
+              [&](auto& at) { return Affine<V>{part(at[kValue]), zero}; });
     run.recur(kLaterDelta, zero, [&](auto& at) { return recursion(step(at)); });
     run.each([&](auto& at) {
       const Step s = step(at);
       const V delta = recursion(s)(at[kLaterDelta]);
-      const V advantage =
-          params.off_policy ? s.rho_pg * (s.error + s.continues * at[kLaterDelta]) : delta;
-      const V results[] = {advantage * plan.size, (delta + at[kValue] * plan.unit) * plan.size};
-      at.saturated(abs(results[0]) > largest || abs(results[1]) > largest);
-      // Not `within`, which may lose a propagated NaN.
-      repeat<2>([&](int k) {
-        at.put(k, select(abs(results[k]) > largest, within(results[k], largest), results[k]));
-      });
+      use(at, params.off_policy ? s.rho_pg * (s.error + s.continues * at[kLaterDelta]) : delta,
+          delta + part(at[kValue]));
     });
   }
 };

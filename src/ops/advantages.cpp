@@ -21,7 +21,7 @@ Input read_bootstrap(const Call& call, const Input& rewards, int64_t dim) {
   }
   if (!sizes.empty()) sizes[dim] = 1;
   if (bootstrap.tensor.dim() == std::ssize(sizes) - 1 && dim < bootstrap.tensor.dim()) {
-    bootstrap.tensor = bootstrap.tensor.unsqueeze(dim);
+    bootstrap.insert_dim(dim);
   }
   const auto given = bootstrap.tensor.sym_sizes();
   const c10::SymIntArrayRef wanted(sizes);
@@ -33,19 +33,25 @@ Input read_bootstrap(const Call& call, const Input& rewards, int64_t dim) {
   return bootstrap;
 }
 
-/// `general` holds the inputs of math::Trace that follow the bootstrap.
-Tensors run_trace(const Call& call, const Input& rewards, const Input& values,
-                  std::vector<Input> general, math::TraceParams params) {
+/// The inputs that only math::Trace<true> has.
+struct Extras {
+  Input log_probs, behavior_log_probs, done, terminated, next_values;
+};
+
+Tensors run_trace(const Call& call, const Input& rewards, const Input& values, const Extras& extras,
+                  math::TraceParams params) {
   const int64_t dim = call.dim(rewards).value_or(0);
+  const Input bootstrap = read_bootstrap(call, rewards, dim);
+  const auto& [log_probs, behavior, done, terminated, next_values] = extras;
+  const bool is_general =
+      params.off_policy || params.has_next_values || terminated.tensor.defined();
   Job job{.guard = call.guard(),
+          .float64 = has_float64({rewards, values, log_probs, behavior, next_values, bootstrap}),
           .dim = dim,
           .mask = call.mask(rewards),
-          .inputs = {rewards, values, read_bootstrap(call, rewards, dim)}};
-  const bool is_general =
-      std::ranges::any_of(general, [](const Input& input) { return input.tensor.defined(); });
-  general.resize(math::Trace<true>::kInputs - math::Trace<false>::kInputs);
-  if (is_general) job.inputs.append(general.begin(), general.end());
-  job.float64 = has_float64(job.inputs);
+          .inputs = {rewards, values}};
+  if (is_general) job.inputs.append({log_probs, behavior, done, terminated, next_values});
+  job.inputs.push_back(bootstrap);
   job = packed(call, std::move(job));
 
   params.largest = largest_of(compute_dtype(job));
@@ -57,13 +63,12 @@ Tensors run_trace(const Call& call, const Input& rewards, const Input& values,
   return {job.outputs[0], job.outputs[1], job.valid, health};
 }
 
-/// Reads done, terminated and next_values into `inputs`.
-math::TraceParams read_episodes(const Call& call, const Input& rewards,
-                                std::vector<Input>& inputs) {
-  const Input done = optional_like(call, "done", rewards);
-  inputs = {done, call["terminated"].isNone() ? done : optional_like(call, "terminated", rewards),
-            optional_like(call, "next_values", rewards)};
-  const bool has_next_values = inputs[2].tensor.defined();
+math::TraceParams read_episodes(const Call& call, const Input& rewards, Extras& extras) {
+  extras.done = optional_like(call, "done", rewards);
+  extras.terminated =
+      call["terminated"].isNone() ? extras.done : optional_like(call, "terminated", rewards);
+  extras.next_values = optional_like(call, "next_values", rewards);
+  const bool has_next_values = extras.next_values.tensor.defined();
   if (has_next_values && !call["bootstrap"].isNone())
     call.refuse("bootstrap", "be left out when there are next_values", "both");
   return {.gamma = call.number("gamma", kShare),
@@ -74,31 +79,31 @@ math::TraceParams read_episodes(const Call& call, const Input& rewards,
 Tensors gae(const Call& call) {
   const Input rewards = call.tensor("rewards", Kinds::kNumeric);
   const Input values = call.tensor_like("values", Kinds::kNumeric, rewards);
-  std::vector<Input> general;
-  const math::TraceParams params = read_episodes(call, rewards, general);
-  return run_trace(call, rewards, values, general, params);
+  Extras extras;
+  const math::TraceParams params = read_episodes(call, rewards, extras);
+  return run_trace(call, rewards, values, extras, params);
 }
 
 Tensors discounted_returns(const Call& call) {
   const Input rewards = call.tensor("rewards", Kinds::kNumeric);
   const Input done = optional_like(call, "done", rewards);
-  return run_trace(call, rewards, constant(0), {done, done},
+  return run_trace(call, rewards, constant(0), {.done = done, .terminated = done},
                    {.gamma = call.number("gamma", kShare), .lam = 1});
 }
 
 Tensors vtrace(const Call& call) {
   const Input rewards = call.tensor("rewards", Kinds::kNumeric);
   const Input values = call.tensor_like("values", Kinds::kNumeric, rewards);
-  std::vector<Input> general;
-  math::TraceParams params = read_episodes(call, rewards, general);
-  general.push_back(call.tensor_like("log_probs", Kinds::kFloating, rewards));
-  general.push_back(call.tensor_like("behavior_log_probs", Kinds::kFloating, rewards));
+  Extras extras;
+  math::TraceParams params = read_episodes(call, rewards, extras);
+  extras.log_probs = call.tensor_like("log_probs", Kinds::kFloating, rewards);
+  extras.behavior_log_probs = call.tensor_like("behavior_log_probs", Kinds::kFloating, rewards);
   params.off_policy = true;
   params.rho_bar = call.number("rho_bar", kNonNegative);
   params.c_bar = call.number("c_bar", kShare);
   params.rho_pg_bar = call.number("rho_pg_bar", kNonNegative);
   params.clamp = call.number("clamp", {0, 20, true, "greater than 0 and at most 20"});
-  return run_trace(call, rewards, values, general, params);
+  return run_trace(call, rewards, values, extras, params);
 }
 
 }  // namespace

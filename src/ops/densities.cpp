@@ -4,8 +4,8 @@ namespace rlguard::ops {
 namespace {
 
 template <class F>
-Tensors run_density(const Job& job) {
-  Tensors results = run_guarded<F>(job, {}, compute_dtype(job));
+Tensors run_density(const Job& job, const typename F::Params& params = {}) {
+  Tensors results = run_guarded<F>(job, params, compute_dtype(job));
   // A kernel treats a dropped row as padding.
   if (job.guard.policy == math::Policy::kSkipRow && !job.data().is_meta()) {
     const at::Tensor unused = results[1].logical_not();
@@ -36,8 +36,8 @@ Tensors log1mexp_backward(const Call& call) {
 Input broadcast_to(const Call& call, const char* name, const Input& u) {
   const Input given = call.tensor(name, Kinds::kFloating);
   Input aligned = given;
-  while (aligned.tensor.dim() > 0 && aligned.tensor.dim() < u.tensor.dim())
-    aligned.tensor = aligned.tensor.unsqueeze(0);
+  for (int64_t d = 0; given.tensor.dim() > 0 && d < u.tensor.dim() - given.tensor.dim(); ++d)
+    aligned.insert_dim(d);
   if (given.tensor.dim() > 0 && !broadcasts_over(aligned.tensor, u.tensor, u.tensor.dim())) {
     call.refuse_shape(given, "broadcast to the shape of", u);
   }
@@ -55,20 +55,23 @@ Job tanh_job(const Call& call) {
 }
 
 Tensors tanh_forward(const Call& call) {
-  return run_density<math::TanhNormal<false>>(tanh_job(call));
+  const Job job = tanh_job(call);
+  return run_density<math::TanhNormal<false>>(job, {largest_of(compute_dtype(job))});
 }
 
 Tensors tanh_backward(const Call& call) {
   Job job = tanh_job(call);
+  const math::TanhNormalParams params{largest_of(compute_dtype(job))};
   Tensors gradients;
   for (int k = 0; k < 3; ++k) {
     const at::Tensor& gradient = gradients.emplace_back(
         call.gradient_for(k, call.tensor(job.inputs[k].name, Kinds::kFloating)));
     const bool is_summed = gradient.defined() && gradient.sym_sizes() != job.data().sym_sizes();
+    job.float64 = job.float64 || (is_summed && can_widen_sums(job));
     job.outputs.push_back(is_summed ? per_position(job.data(), compute_dtype(job)) : gradient);
   }
   job.inputs.push_back(call.gradient(0));
-  run<math::TanhNormal<true>>(job);
+  run<math::TanhNormal<true>>(job, params);
   for (int k = 0; k < 3; ++k) {
     if (job.outputs[k].is_same(gradients[k]) || job.data().is_meta()) continue;
     gradients[k].copy_(job.outputs[k].sum_to_size(gradients[k].sizes()));

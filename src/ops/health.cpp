@@ -37,8 +37,11 @@ std::string subscript(const Label& label, int64_t argument, int64_t index) {
     coordinates[d] = ((label.broadcast_dims[argument] >> d) & 1) != 0 ? 0 : index % size;
     index /= size;
   }
-  return fmt::format("[{}]",
-                     fmt::join(coordinates, coordinates + std::min(rank, Label::kMaxRank), ", "));
+  std::vector<int64_t> own;
+  for (int d = 0; d < rank; ++d) {
+    if (((label.inserted_dims[argument] >> d) & 1) == 0) own.push_back(coordinates[d]);
+  }
+  return fmt::format("[{}]", fmt::join(own, ", "));
 }
 
 std::string culprit_text(const Label& label, int64_t key) {
@@ -71,7 +74,7 @@ Label label_of(const Job& job, bool counts_rows) {
     for (int64_t d = 0; d < std::min<int64_t>(rank, Label::kMaxRank); ++d) {
       if (tensor.size(d) == 1) label.broadcast_dims[argument] |= 1 << d;
     }
-    ++argument;
+    label.inserted_dims[argument++] = input.inserted_dims;
   };
   std::ranges::for_each(job.inputs, add);
   std::ranges::for_each(job.row_inputs, add);

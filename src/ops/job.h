@@ -17,7 +17,14 @@ struct Input {
   at::Tensor tensor;
   const char* name = nullptr;  ///< Needed if a bad value can be found in it.
   double fill = 0;
-  bool per_row = false;  ///< In a packed batch: it holds one value for each row.
+  bool per_row = false;       ///< In a packed batch: it holds one value for each row.
+  uint8_t inserted_dims = 0;  ///< A bit for each dimension that the argument itself lacks.
+
+  /// Lines the tensor up with the data. Lower dimensions must be inserted first.
+  void insert_dim(int64_t dim) {
+    tensor = tensor.unsqueeze(dim);
+    if (dim < kernels::Label::kMaxRank) inserted_dims |= 1 << dim;
+  }
 };
 
 inline Input constant(double value) { return {{}, nullptr, value}; }

@@ -19,6 +19,9 @@ inline at::ScalarType compute_dtype(const Job& job) {
   return job.float64 ? at::kDouble : at::kFloat;
 }
 
+/// Whether gradients that are added up, and may not fit one by one, can be kept in float64.
+inline bool can_widen_sums(const Job& job) { return job.data().is_cpu() || job.data().is_cuda(); }
+
 inline double largest_of(at::ScalarType dtype) {
   if (dtype == at::kHalf) return std::numeric_limits<at::Half>::max();
   if (dtype == at::kBFloat16) return std::numeric_limits<at::BFloat16>::max();

@@ -76,10 +76,7 @@ Tensors backward(const Call& call) {
 
   const at::Tensor& of_temperature = gradients.emplace_back(call.gradient_for(1, temperature));
   if (of_temperature.defined()) {
-    // Rows that share a temperature are added up in float64 where there is one: their terms may not
-    // fit.
-    const bool wide = job.data().is_cpu() || job.data().is_cuda();
-    job.row_outputs = {per_row(job, wide ? at::kDouble : compute_dtype(job))};
+    job.row_outputs = {per_row(job, can_widen_sums(job) ? at::kDouble : compute_dtype(job))};
     run<math::TemperatureGradient>(job, params_of(job));
     const at::Tensor& rows = job.row_outputs[0];
     const bool column = of_temperature.dim() > rows.dim();

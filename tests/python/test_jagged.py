@@ -115,3 +115,9 @@ def with_gaps():
 def test_a_wrong_jagged_call_names_its_cause(call, text):
     with pytest.raises((TypeError, ValueError), match=text):
         call()
+
+
+def test_dense_advantages_are_per_row_even_with_as_many_rows_as_tokens():
+    log_probs = jagged(torch.zeros(3), [0, 0, 1, 3])
+    loss = rlguard.policy_loss(log_probs, None, torch.tensor([1.0, 2, 3]))
+    assert loss.value.item() == pytest.approx(-8 / 3)

@@ -64,6 +64,11 @@ def test_healths_add_up_and_keep_the_earlier_culprit():
     assert str(total) == "whiten: x[0, 1] is inf; 2 of 6 kept positions skipped"
 
 
+def test_a_health_cannot_pass_for_true():
+    with pytest.raises(TypeError, match="read its `ok`"):
+        bool(rlguard.masked_mean(X).health)
+
+
 def test_raise_names_the_value_and_writes_nothing():
     logits = torch.tensor([[1, 2], [3, NAN]])
     with pytest.raises(FloatingPointError, match=r"logits\[1, 1\] is nan") as caught:
