@@ -67,6 +67,4 @@ rlguard_add_tests(huge "Huge*on_cpu_*")
 set_tests_properties(cuda PROPERTIES SKIP_REGULAR_EXPRESSION "CUDA cannot run")
 set_tests_properties(huge PROPERTIES LABELS slow)
 
-if(TARGET rlguard)
-  add_subdirectory(kernels)
-endif()
+add_subdirectory(kernels)

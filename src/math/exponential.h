@@ -11,14 +11,16 @@ constexpr double inverse_factorial(int n) {
   return 1 / factorial;
 }
 
-/// The sum of y^(n - kFirst) / n! for n from kFirst to kLast.
+/// The sum of y^(n - kFirst) / n! for n from kFirst to kLast. Two terms at a time, which halves the
+/// chain of dependent instructions.
 template <int kFirst, int kLast, class V>
 RLGUARD_INLINE V exp_series(V y) {
-  constexpr double kCoefficient = inverse_factorial(kFirst);
+  constexpr double kEven = inverse_factorial(kFirst);
+  constexpr double kOdd = inverse_factorial(kFirst + 1);
   if constexpr (kFirst == kLast) {
-    return V(kCoefficient);
+    return V(kEven);
   } else {
-    return V(kCoefficient) + y * exp_series<kFirst + 1, kLast>(y);
+    return (V(kEven) + y * V(kOdd)) + (y * y) * exp_series<kFirst + 2, kLast>(y);
   }
 }
 
@@ -27,7 +29,7 @@ template <class T, class V>
 class Exponential {
  public:
   RLGUARD_INLINE Exponential(V y, V exp_y)
-      : y_(y), exp_y_(exp_y), tail_(exp_series<2, sizeof(T) == 4 ? 10 : 19>(y)) {}
+      : y_(y), exp_y_(exp_y), tail_(exp_series<2, sizeof(T) == 4 ? 10 : 20>(y)) {}
 
   RLGUARD_INLINE V value() const { return exp_y_; }
   RLGUARD_INLINE V minus_one() const {

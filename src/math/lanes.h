@@ -16,6 +16,9 @@
 
 #ifdef __CUDACC__
 #define RLGUARD_INLINE __host__ __device__ __forceinline__
+#elif defined(__OPTIMIZE__) && !defined(__SANITIZE_ADDRESS__)
+// A call in the loop over positions would pass its vectors through memory.
+#define RLGUARD_INLINE inline __attribute__((always_inline))
 #else
 #define RLGUARD_INLINE inline
 #endif

@@ -8,6 +8,8 @@ namespace rlguard::math {
 struct Ppo : PolicyObjective {
   template <class T, class V>
   class On : public Ratio<T, V> {
+    using Token = typename Ratio<T, V>::Token;
+
    public:
     RLGUARD_INLINE explicit On(const Params& params)
         : Ratio<T, V>(params), dual_clip_(params.dual_clip) {}
@@ -15,7 +17,7 @@ struct Ppo : PolicyObjective {
     template <class At>
     RLGUARD_INLINE Array<V, kTerms> terms(At& at) const {
       const auto t = this->token(at);
-      const V clipped = clip(at);
+      const V clipped = clip(at, t);
       // Negative where the usual clip acts, and positive where the dual clip does.
       const V side = t.cost * (t.ratio - clipped);
       return {t.weighted_cost * clipped, one_if<V>(side < V(0)), one_if<V>(side > V(0)),
@@ -25,31 +27,31 @@ struct Ppo : PolicyObjective {
     template <class At>
     RLGUARD_INLINE Scaled<V> exact_term(At& at, int term) const {
       if (term > 0) return scaled(-this->finite_log_ratio(at));
-      return exact_cost(at) * this->exact(at, clip(at));
+      const Token t = this->token(at);
+      return exact_cost(at) * this->exact(at, t, clip(at, t));
     }
 
     template <class At>
     RLGUARD_INLINE V slope(At& at) const {
       const auto t = this->token(at);
-      return only(passes(at), t.weighted_cost * t.ratio);
+      return only(passes(at, t), t.weighted_cost * t.ratio);
     }
 
     template <class At>
     RLGUARD_INLINE Scaled<V> exact_slope(At& at) const {
-      return only(passes(at), exact_term(at, 0));
+      return only(passes(at, this->token(at)), exact_term(at, 0));
     }
 
    private:
     template <class At>
-    RLGUARD_INLINE V clip(At& at) const {
+    RLGUARD_INLINE V clip(At& at, const Token& t) const {
       const MaskOf<V> negative = at[2] < V(0);
-      return clamp(this->token(at).ratio, only(negative, this->low),
-                   select(negative, dual_clip_, this->high));
+      return clamp(t.ratio, only(negative, this->low), select(negative, dual_clip_, this->high));
     }
 
     template <class At>
-    RLGUARD_INLINE MaskOf<V> passes(At& at) const {
-      return clip(at) == this->token(at).ratio && this->log_ratio(at) == at[0] - at[1];
+    RLGUARD_INLINE MaskOf<V> passes(At& at, const Token& t) const {
+      return clip(at, t) == t.ratio && this->log_ratio(at) == at[0] - at[1];
     }
 
     V dual_clip_;
@@ -64,16 +66,20 @@ struct Cispo : PolicyObjective {
 
   template <class T, class V>
   class On : public Ratio<T, V> {
+    using Token = typename Ratio<T, V>::Token;
+
    public:
     RLGUARD_INLINE explicit On(const Params& params)
         : Ratio<T, V>(params), reinforce_(params.reinforce) {}
 
     template <class At>
     RLGUARD_INLINE Array<V, kTerms> terms(At& at) const {
-      const V clipped = reinforce_ ? V(0) : one_if<V>(!(clip(at) == this->token(at).ratio));
       // A log-prob above this could lift a slope that has underflowed.
       const V log_prob = select(abs(at[0]) > V(0x1p24), V(kNan), at[0]);
-      return {slope(at) * log_prob, clipped, V(0), -this->log_ratio(at)};
+      if (reinforce_) return {slope(at) * log_prob, V(0), V(0), -this->log_ratio(at)};
+      const Token t = this->token(at);
+      return {t.weighted_cost * clip(t) * log_prob, one_if<V>(!(clip(t) == t.ratio)), V(0),
+              -this->log_ratio(at)};
     }
 
     template <class At>
@@ -83,19 +89,20 @@ struct Cispo : PolicyObjective {
 
     template <class At>
     RLGUARD_INLINE V slope(At& at) const {
-      return reinforce_ ? at[2] * V(-kLift) * at[3] : this->token(at).weighted_cost * clip(at);
+      if (reinforce_) return at[2] * V(-kLift) * at[3];
+      const Token t = this->token(at);
+      return t.weighted_cost * clip(t);
     }
 
     template <class At>
     RLGUARD_INLINE Scaled<V> exact_slope(At& at) const {
-      return reinforce_ ? exact_cost(at) : exact_cost(at) * this->exact(at, clip(at));
+      if (reinforce_) return exact_cost(at);
+      const Token t = this->token(at);
+      return exact_cost(at) * this->exact(at, t, clip(t));
     }
 
    private:
-    template <class At>
-    RLGUARD_INLINE V clip(At& at) const {
-      return clamp(this->token(at).ratio, this->low, this->high);
-    }
+    RLGUARD_INLINE V clip(const Token& t) const { return clamp(t.ratio, this->low, this->high); }
 
     bool reinforce_;
   };
@@ -104,60 +111,57 @@ struct Cispo : PolicyObjective {
 struct Sapo : PolicyObjective {
   template <class T, class V>
   class On : public Ratio<T, V> {
+    using Token = typename Ratio<T, V>::Token;
+
    public:
     RLGUARD_INLINE explicit On(const Params& params)
         : Ratio<T, V>(params), tau_pos_(params.tau_pos), tau_neg_(params.tau_neg) {}
 
     template <class At>
     RLGUARD_INLINE Array<V, kTerms> terms(At& at) const {
-      return {this->token(at).weighted_cost * gate(at), V(0), V(0), -this->log_ratio(at)};
+      const Token t = this->token(at);
+      return {t.weighted_cost * gate(at, t).value(), V(0), V(0), -this->log_ratio(at)};
     }
 
     template <class At>
     RLGUARD_INLINE Scaled<V> exact_term(At& at, int term) const {
-      return term > 0 ? scaled(-this->finite_log_ratio(at)) : exact_cost(at) * scaled(gate(at));
+      if (term > 0) return scaled(-this->finite_log_ratio(at));
+      return exact_cost(at) * scaled(gate(at, this->token(at)).value());
     }
 
-    /// The sigmoid's slope is decay / (1 + decay)^2.
     template <class At>
     RLGUARD_INLINE V slope(At& at) const {
-      const auto t = this->token(at);
-      const V plain = t.weighted_cost * (t.ratio * decay(at) * bell(at));
-      return select(exponent(at) < V(-Ratio<T, V>::kPlainRange), V(kNan), plain);
+      const Token t = this->token(at);
+      const Gate g = gate(at, t);
+      const V plain = only(!this->is_clamped(at), t.weighted_cost * (t.ratio * g.decay * g.bell()));
+      return select(g.exponent < V(-Ratio<T, V>::kPlainRange), V(kNan), plain);
     }
 
     template <class At>
     RLGUARD_INLINE Scaled<V> exact_slope(At& at) const {
-      const V ratio = this->token(at).ratio;
-      return exact_cost(at) * scaled_exp<T>(exponent(at)) * this->exact(at, ratio) *
-             scaled(bell(at));
+      const Token t = this->token(at);
+      const Gate g = gate(at, t);
+      return exact_cost(at) * scaled_exp<T>(g.exponent) * this->exact(at, t, t.ratio) *
+             scaled(only(!this->is_clamped(at), g.bell()));
     }
 
    private:
-    template <class At>
-    RLGUARD_INLINE V tau(At& at) const {
-      return select(at[2] > V(0), tau_pos_, tau_neg_);
-    }
+    /// 4 / tau times the sigmoid 1 / (1 + decay). Its slope in the ratio is decay * bell.
+    struct Gate {
+      V tau, exponent, decay;
+
+      RLGUARD_INLINE V value() const { return V(4) / (tau * (V(1) + decay)); }
+      RLGUARD_INLINE V bell() const {
+        const V root = V(2) / (V(1) + decay);
+        return root * root;
+      }
+    };
 
     template <class At>
-    RLGUARD_INLINE V exponent(At& at) const {
-      return tau(at) * (V(1) - this->token(at).ratio);
-    }
-
-    template <class At>
-    RLGUARD_INLINE V decay(At& at) const {
-      return exp_normal(max(exponent(at), V(-kNormalExponent<T>)));
-    }
-
-    template <class At>
-    RLGUARD_INLINE V gate(At& at) const {
-      return V(4) / (tau(at) * (V(1) + decay(at)));
-    }
-
-    template <class At>
-    RLGUARD_INLINE V bell(At& at) const {
-      const V root = V(2) / (V(1) + decay(at));
-      return only(!this->is_clamped(at), root * root);
+    RLGUARD_INLINE Gate gate(At& at, const Token& t) const {
+      const V tau = select(at[2] > V(0), tau_pos_, tau_neg_);
+      const V exponent = tau * (V(1) - t.ratio);
+      return {tau, exponent, exp_normal(max(exponent, V(-kNormalExponent<T>)))};
     }
 
     V tau_pos_, tau_neg_;

@@ -75,8 +75,8 @@ class Ratio {
 
   /// `clipped`, which came from the token's ratio, without the limit on that ratio's range.
   template <class At>
-  RLGUARD_INLINE Scaled<V> exact(At& at, V clipped) const {
-    return select_fields<V>(clipped == token(at).ratio, scaled_exp<T>(finite_log_ratio(at)),
+  RLGUARD_INLINE Scaled<V> exact(At& at, const Token& t, V clipped) const {
+    return select_fields<V>(clipped == t.ratio, scaled_exp<T>(finite_log_ratio(at)),
                             scaled(clipped));
   }
 

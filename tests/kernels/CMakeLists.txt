@@ -45,4 +45,8 @@ endfunction()
 
 rlguard_add_sanitized_tests(sanitized_kernels "-*/on_*:*_on_*")
 rlguard_add_sanitized_tests(sanitized_cpu "*on_sanitized_cpu")
-rlguard_add_sanitized_tests(emulated_cuda "*on_emulated_cuda")
+foreach(shard 0 1)
+  rlguard_add_sanitized_tests(emulated_cuda_${shard} "*on_emulated_cuda")
+  set_property(TEST emulated_cuda_${shard} APPEND PROPERTY ENVIRONMENT
+               GTEST_TOTAL_SHARDS=2 GTEST_SHARD_INDEX=${shard})
+endforeach()

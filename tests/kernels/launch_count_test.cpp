@@ -29,5 +29,19 @@ TEST(Launches, ALossIsTwoForwardAndOneBackward) {
   }
 }
 
+TEST(Launches, SoIsEveryOtherReducedLoss) {
+  const ops::ScopedBackend emulated(kernels::cuda_backend());
+  const at::Tensor zeros = at::zeros({2, 9000});
+  const at::Tensor x = at::zeros({2, 9000}).requires_grad_();
+  emulator::counters = {};
+  std::vector<Loss> losses{kl_estimate(x, zeros), value_loss(x, zeros, zeros), aggregate(x)};
+  for (const char* kind : {"gspo", "cispo", "sapo", "gmpo", "reinforce"}) {
+    losses.push_back(policy_loss(x, zeros, zeros, {}, {.kind = kind}));
+  }
+  EXPECT_EQ(emulator::counters.launches, 2 * std::ssize(losses));
+  for (const Loss& loss : losses) loss.value.backward();
+  EXPECT_EQ(emulator::counters.launches, 3 * std::ssize(losses));
+}
+
 }  // namespace
 }  // namespace rlguard::test
