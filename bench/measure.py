@@ -15,6 +15,7 @@ from workloads import Sweep, Workload
 
 RLGUARD, EAGER, FLOOR = "rlguard", "eager", "floor"
 COMPILED, COMPILED_FLOAT_MASK = "torch.compile", "torch.compile, float mask"
+REWRITTEN = "torch.compile, rewritten"
 
 Results = tuple[Tensor, ...]
 Side = Callable[[], Results]
@@ -94,6 +95,9 @@ def _compiled_sides(workload: Workload, arguments: Arguments, timer: Timer) -> d
         for side, calls in candidates.items():
             for call in calls:
                 check_vectorised(f"{workload}: {side}", call)
+    if operation.rewrites:
+        candidates[REWRITTEN] = candidates[COMPILED][1:]
+        del candidates[COMPILED][1:]
     return {side: _fastest(calls, timer) for side, calls in candidates.items()}
 
 
@@ -107,7 +111,8 @@ def _fastest(calls: list[Side], timer: Timer) -> Side:
 def _judge(workload: Workload, timings: dict[str, Timing]) -> list[Target]:
     """Only sides that were given the same inputs as rlguard are judged."""
     targets = []
-    speedups = {COMPILED: workload.speedup_over_compile, VERL: workload.speedup_over_verl}
+    speedups = dict.fromkeys((COMPILED, REWRITTEN), workload.speedup_over_compile)
+    speedups[VERL] = workload.speedup_over_verl
     for side, least in speedups.items():
         if least is not None and side in timings:
             speedup = timings[side].median / timings[RLGUARD].median
