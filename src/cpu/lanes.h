@@ -37,7 +37,6 @@ struct Lanes {
 
 using Wide = Lanes<double>;
 
-// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types.
 #define RLGUARD_BINARY(Result, name, Operand, Function)   \
   template <class T>                                      \
   HWY_INLINE Result<T> name(Operand<T> a, Operand<T> b) { \
@@ -57,7 +56,6 @@ RLGUARD_BINARY(LaneMask, operator==, Lanes, Eq)
 RLGUARD_BINARY(LaneMask, operator&&, LaneMask, And)
 RLGUARD_BINARY(LaneMask, operator||, LaneMask, Or)
 #undef RLGUARD_BINARY
-// NOLINTEND(bugprone-macro-parentheses)
 
 template <class T>
 HWY_INLINE Lanes<T> operator-(Lanes<T> x) {

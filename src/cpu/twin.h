@@ -24,7 +24,6 @@ struct Twin {
   HWY_INLINE explicit Twin(double constant) : first(constant), second(constant) {}
 };
 
-// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types.
 #define RLGUARD_UNARY(Type, name)           \
   template <class T>                        \
   HWY_INLINE Type<T> name(Type<T> x) {      \
@@ -40,9 +39,7 @@ RLGUARD_UNARY(Twin, exponent_of)
 RLGUARD_UNARY(Twin, power_of_two)
 RLGUARD_UNARY(TwinMask, operator!)
 #undef RLGUARD_UNARY
-// NOLINTEND(bugprone-macro-parentheses)
 
-// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types.
 #define RLGUARD_BINARY(Result, name, Left, Right)              \
   template <class T>                                           \
   HWY_INLINE Result<T> name(Left<T> a, Right<T> b) {           \
@@ -63,7 +60,6 @@ RLGUARD_BINARY(TwinMask, operator==, Twin, Twin)
 RLGUARD_BINARY(TwinMask, operator&&, TwinMask, TwinMask)
 RLGUARD_BINARY(TwinMask, operator||, TwinMask, TwinMask)
 #undef RLGUARD_BINARY
-// NOLINTEND(bugprone-macro-parentheses)
 
 template <class T>
 HWY_INLINE Twin<T> select(TwinMask<T> mask, Twin<T> yes, Twin<T> no) {

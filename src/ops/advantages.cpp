@@ -9,6 +9,15 @@ Input optional_like(const Call& call, const char* name, const Input& rewards) {
   return call[name].isNone() ? constant(0) : call.tensor_like(name, Kinds::kNumeric, rewards);
 }
 
+Input read_flag(const Call& call, const char* name, const Input& rewards) {
+  Input flag = optional_like(call, name, rewards);
+  // Work in float32 would round a tiny float64 flag to false.
+  if (has_float64(flag) && !flag.tensor.is_meta()) {
+    flag.tensor = flag.tensor.masked_fill(flag.tensor.isfinite().logical_and(flag.tensor), 1);
+  }
+  return flag;
+}
+
 Input read_bootstrap(const Call& call, const Input& rewards, int64_t dim) {
   if (call["bootstrap"].isNone()) return constant(0);
   Input bootstrap = call.tensor("bootstrap", Kinds::kNumeric);
@@ -64,9 +73,9 @@ Tensors run_trace(const Call& call, const Input& rewards, const Input& values, c
 }
 
 math::TraceParams read_episodes(const Call& call, const Input& rewards, Extras& extras) {
-  extras.done = optional_like(call, "done", rewards);
+  extras.done = read_flag(call, "done", rewards);
   extras.terminated =
-      call["terminated"].isNone() ? extras.done : optional_like(call, "terminated", rewards);
+      call["terminated"].isNone() ? extras.done : read_flag(call, "terminated", rewards);
   extras.next_values = optional_like(call, "next_values", rewards);
   const bool has_next_values = extras.next_values.tensor.defined();
   if (has_next_values && !call["bootstrap"].isNone())
@@ -86,7 +95,7 @@ Tensors gae(const Call& call) {
 
 Tensors discounted_returns(const Call& call) {
   const Input rewards = call.tensor("rewards", Kinds::kNumeric);
-  const Input done = optional_like(call, "done", rewards);
+  const Input done = read_flag(call, "done", rewards);
   return run_trace(call, rewards, constant(0), {.done = done, .terminated = done},
                    {.gamma = call.number("gamma", kShare), .lam = 1});
 }
