@@ -57,7 +57,7 @@ Series tempered(Series row, Real temperature, const Problem& problem) {
       // Backward reads the result, and a subnormal is rounded as coarsely as the least normal
       // number. Terms of that size, which cancel, allow for this in the temperature's gradient.
       const Real quantum = problem.least_normal * temperature.value() / temperature / 2;
-      // NOLINTNEXTLINE(misc-redundant-expression): meant; the operands record their gradients.
+      // NOLINTNEXTLINE(misc-redundant-expression): see above.
       logit += quantum - quantum;
     }
   }
