@@ -147,14 +147,15 @@ void write(const Line& line, int count, const T* values) {
   }
 }
 
-inline void write_mask(const Line& line, int count, const uint8_t* used) {
+/// Bytes are a mask.
+inline void write(const Line& line, int count, const uint8_t* used) {
   scatter<uint8_t>(line, 0, count, used, [](uint8_t x) HWY_ATTR { return x != 0; });
 }
 
-inline void read_mask(const Line& line, int count, uint8_t* keep) {
+inline void read(const Line& line, int count, uint8_t* keep) {
   if (line.repeat > 1) {
-    read_mask({line.data, line.dtype, line.step, nullptr}, (count + line.repeat - 1) / line.repeat,
-              keep);
+    read({line.data, line.dtype, line.step, nullptr}, (count + line.repeat - 1) / line.repeat,
+         keep);
     return stretch(keep, count, line.repeat);
   }
   kernels::visit_dtype(line.dtype, [&]<class Stored>(Stored) HWY_ATTR {

@@ -1,6 +1,7 @@
 // The order of work on the CPU: scan rows, merge their parts, finish them or the pool, map.
 #include "cpu/driver.h"
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -82,6 +83,8 @@ class Worker {
   bool settle(const Rows& rows) {
     Settled settled = formula_.admit(launch_, panel_, rows.count);
     if (launch_.pooled) {
+      for (int k = 0; k < kernels::kMaxSavedPlanFields; ++k)
+        write_row(launch_.saved_plans[k], rows, panel_.outputs[k]);
       fold(formula_.halve_pool, panel_.records, 1, rows.count);
     } else {
       settled = finish(rows);
@@ -123,7 +126,7 @@ class Worker {
     for (int k = 0; k < formula_.row_inputs; ++k) {
       const Operand& input = launch_.row_inputs[k];
       if (input.present()) {
-        work_.target.float64.read(line_of(input, rows), rows.count, panel_.inputs[k]);
+        work_.target.float64.read(block_of(input, rows), panel_.inputs[k]);
       } else {
         std::fill_n(panel_.inputs[k], rows.count, input.fill);
       }
@@ -131,12 +134,13 @@ class Worker {
   }
 
   void write_row(const Operand& output, const Rows& rows, const double* values) const {
-    if (output.present()) work_.target.float64.write(line_of(output, rows), rows.count, values);
+    if (output.present()) work_.target.float64.write(block_of(output, rows), values);
   }
 
  private:
-  static Line line_of(const Operand& operand, const Rows& rows) {
-    return line_at(operand, rows.index.offset(operand.strides), operand.strides.rows[0]);
+  static Block block_of(const Operand& operand, const Rows& rows) {
+    return {line_at(operand, rows.index.offset(operand.strides), operand.strides.rows[0]),
+            rows.count};
   }
 
   const Work<T>& work_;
@@ -164,7 +168,7 @@ class Driver {
         schedule_(work_.schedule),
         services_(services),
         pool_(launch.pooled ? formula_.pool_fields : 0, schedule_.panels()) {
-    if (launch.pooled && work_.passes.maps_late && launch_.policy == math::Policy::kSkipRow) {
+    if (work_.passes.maps_on_pool && launch_.policy == math::Policy::kSkipRow) {
       dropped_.resize(launch.geometry.rows);
     }
   }
@@ -184,29 +188,36 @@ class Driver {
     return true;
   }
 
-  /// Calls `body(worker, task)` for each task, on all threads.
+  /// Calls `body(worker, task)` for each task. Threads take a few at a time as they become free,
+  /// since padding makes tasks unequal.
   template <class Body>
   void share_out(int64_t tasks, Body body) {
-    const auto run_range = [&](int64_t begin, int64_t end) {
+    const int64_t batch = divide_up(tasks, 128);
+    std::atomic<int64_t> taken = 0;
+    const auto work = [&](int64_t /*begin*/, int64_t /*end*/) {
       Tally tally = Tally::empty();
       Worker<T> worker(work_, tally);
-      for (int64_t task = begin; task < end; ++task) body(worker, task);
+      for (int64_t first = taken.fetch_add(batch); first < tasks; first = taken.fetch_add(batch)) {
+        for (int64_t task = first; task < std::min(first + batch, tasks); ++task)
+          body(worker, task);
+      }
       const std::scoped_lock lock(mutex_);
       tally_.merge(tally);
     };
-    schedule_.parallel() && tasks > 1 ? services_.parallel_for(tasks, run_range)
-                                      : run_range(0, tasks);
+    schedule_.parallel() && tasks > 1 ? services_.parallel_for(tasks, work) : work(0, tasks);
   }
 
   /// Settles a panel, and says whether it is to be mapped now.
   bool settle(Worker<T>& worker, const Rows& rows, int64_t panel) {
-    const bool remaps = worker.settle(rows) && work_.passes.remaps;
-    if (!launch_.pooled) return remaps || work_.passes.maps_late;
+    const kernels::Passes& passes = work_.passes;
+    const bool maps =
+        (worker.settle(rows) && passes.remaps) || (passes.maps_late && !passes.maps_on_pool);
+    if (!launch_.pooled) return maps;
     copy_record(formula_.pool_fields, worker.panel().records, 0, pool_.columns(), panel);
     if (!dropped_.empty()) {
       std::copy_n(worker.panel().orders.dropped, rows.count, dropped_.begin() + rows.first);
     }
-    return remaps;
+    return maps;
   }
 
   Pass second_pass() const { return work_.passes.maps_late ? Pass::kLate : Pass::kRemap; }
@@ -263,7 +274,7 @@ class Driver {
     finisher.read_row_inputs(whole);
     finisher.finish(whole);
     finisher.write_row(launch_.pool_used, whole, panel.used);
-    if (!work_.passes.maps_late) return;
+    if (!work_.passes.maps_on_pool) return;
 
     const auto shared = std::make_unique<Orders<T>>();
     for (int field = 0; field < formula_.plan_fields; ++field) {

@@ -92,6 +92,11 @@ HWY_INLINE Lanes<T> sqrt(Lanes<T> x) {
   return hn::Sqrt(x.raw);
 }
 
+template <class T>
+HWY_INLINE Lanes<T> nearest_integer(Lanes<T> x) {
+  return hn::Round(x.raw);
+}
+
 /// Highway's Exp is within 1 ulp until its result overflows, but gives 0 for a much larger x. So x
 /// stops a little past the overflow, where the result is +inf.
 template <class T>
@@ -133,6 +138,13 @@ HWY_INLINE Lanes<T> power_of_two(Lanes<T> exponent) {
   const hn::RebindToUnsigned<Tag<T>> ints;
   const Lanes<T> lifted = exponent + Lanes<T>(Bits::kOne + Bits::kBias);
   return hn::BitCast(Tag<T>(), hn::ShiftLeft<Bits::kShift>(hn::BitCast(ints, lifted.raw)));
+}
+
+/// The larger of `peak` and |x|; NaN if either is.
+HWY_INLINE Lanes<float> raised_magnitude(Lanes<float> peak, Lanes<float> x) {
+  const hn::RebindToSigned<Tag<float>> ints;
+  return hn::BitCast(Tag<float>(),
+                     hn::Max(hn::BitCast(ints, peak.raw), hn::BitCast(ints, abs(x).raw)));
 }
 
 /// Loads or stores as many values of T as Wide has lanes.

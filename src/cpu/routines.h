@@ -44,12 +44,13 @@ HWY_NOINLINE HWY_FLATTEN void absorb(const T (*fields)[kLanes<T>], bool fresh, C
 
 template <class T>
 HWY_INLINE bool all_kept(const Tile<T>& tile, int origin, int first_step, int steps) {
-  const uint8_t* keep = tile.keep + origin + first_step * tile.pitch;
+  const int begin = origin + first_step * tile.pitch;
+  const uint8_t* keep = tile.keep + begin;
+  if (begin + (steps - 1) * tile.pitch + kLanes<T> <= tile.first_hole) return true;
   if (tile.pitch == kLanes<T>) return std::memchr(keep, 0, steps * kLanes<T>) == nullptr;
-  for (int step = 0; step < steps; ++step) {
-    if (any(!load_keep<T>(keep + step * tile.pitch))) return false;
-  }
-  return true;
+  LaneMask<T> all = load_keep<T>(keep);
+  for (int step = 1; step < steps; ++step) all = all && load_keep<T>(keep + step * tile.pitch);
+  return !any(!all);
 }
 
 /// Adds up what settled rows report.
@@ -140,7 +141,7 @@ struct Steps {
       if (tile.maps) F::map(params, plan, run);
     }
     if constexpr (kHopeful) {
-      if (!run.was_clean()) return false;
+      if (!run.was_clean(params)) return false;
     }
     record.counts = run.counts();
     tile.flawed = tile.flawed || any(record.counts.used < record.counts.kept);
@@ -189,6 +190,12 @@ struct Steps {
       record.counts.kept.store(panel.kept + slot);
       record.counts.used.store(panel.used + slot);
       totals.add(Wide::iota() < Wide(rows - slot), record.counts, Wide(0), dropped);
+      if constexpr (math::kPlansRows<F>) {
+        const auto plan = math::plan_pooled_row<F, T>(params_of(launch), record);
+        const Wide poison = math::poison_of<Wide>(launch.policy, used < record.counts.kept);
+        store_plan(plan, poison, panel.orders, slot);
+        store_record(math::saved_plan<F>(plan, poison), panel.outputs, slot);
+      }
       if constexpr (math::kHasTotal<F>) {
         store_record(math::pool_row<F, T>(params_of(launch), record), panel.records, slot);
       } else {

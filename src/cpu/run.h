@@ -8,7 +8,8 @@
 namespace rlguard::cpu::RLGUARD_TARGET {
 
 /// A hopeful run takes every position as used, and so needs no screening pass and no masks. It
-/// checks the inputs as it first reads them; if one was bad, all that it did must be done again.
+/// checks the inputs as it first reads them; if one was bad, or beyond the formula's usual gap, all
+/// that it did must be done again.
 template <class F, class T, bool kHopeful>
 class Run {
  public:
@@ -17,9 +18,12 @@ class Run {
   using V = Twin<T>;
   using Half = RLGUARD_TARGET::Lanes<T>;
   using Mask = TwinMask<T>;
+  static constexpr bool kHasGap = requires(typename F::Params params) { F::usual_gap(params); };
 
   class Position {
    public:
+    static constexpr bool kUsual = kHopeful && kHasGap;
+
     HWY_INLINE Position(Run& run, int64_t index, V offset)
         : run_(run), index_(index), offset_(offset) {}
 
@@ -80,9 +84,15 @@ class Run {
         advance_(tile.across ? 2 : 2 * kLanes<T>),
         poison_(poison),
         counts_{V(kHopeful ? steps : 0), V(kHopeful ? steps : 0), V(0), V(0)} {
-    math::repeat<F::kInputs>([&](int k) HWY_ATTR { inputs_[k] = tile.inputs[k]; });
+    math::repeat<F::kInputs>([&](int k) HWY_ATTR {
+      inputs_[k] = tile.inputs[k];
+      sources_[k] = tile.sources[k];
+    });
     math::repeat<F::kStashes>([&](int k) HWY_ATTR { stashes_[k] = tile.stashes[k]; });
-    math::repeat<F::kOutputs>([&](int k) HWY_ATTR { outputs_[k] = tile.outputs[k]; });
+    math::repeat<F::kOutputs>([&](int k) HWY_ATTR {
+      outputs_[k] = tile.outputs[k];
+      sinks_[k] = tile.sinks[k];
+    });
     // Tiles are aligned, so none straddles two blocks.
     constexpr int64_t kBlock = math::Place<V>::kBlock;
     const int64_t block = tile.first_position / kBlock;
@@ -90,19 +100,17 @@ class Run {
     const Half offset =
         start + (tile.across ? Half(0) : Half::iota() + Half(first_step * kLanes<T>));
     first_ = {V(static_cast<double>(block)), {offset, offset + advance_.first * Half(0.5)}};
+    for (int64_t i = begin_; !across_ && i < end_; i += kCacheLine)
+      fetch(address_of(keep_) + i + kMaskAhead);
     if constexpr (!kHopeful) screen(bad_fill);
   }
 
   template <class Body>
   HWY_INLINE void each(Body body) {
-    if (!kHopeful || checked_) return walk(body);
-    checked_ = true;
-    V probe(0);
-    walk([&](const Position& at) HWY_ATTR {
-      at.add_unmasked(probe, math::fault_probe<F, V>(at));
-      body(at);
-    });
-    clean_ = clean_ && !any(math::is_nan(probe));
+    if constexpr (kHopeful) {
+      if (!std::exchange(checked_, true)) return check_while(body);
+    }
+    walk(body);
   }
 
   /// A hopeful run gives up instead, so that the code of rare work exists once.
@@ -134,8 +142,13 @@ class Run {
   }
 
   /// Whether what a hopeful run did can stand.
-  HWY_INLINE bool was_clean() {
+  HWY_INLINE bool was_clean(const typename F::Params& params) {
+    if (!checked_ && kHasGap) return false;
     if (!checked_) each([](const Position& /*at*/) HWY_ATTR {});
+    if constexpr (kHasGap) {
+      const Half usual(math::min(F::usual_gap(params), math::kLargest<T>));
+      if (any(!(widest_gap_ <= usual))) return false;
+    }
     return clean_;
   }
 
@@ -143,6 +156,33 @@ class Run {
   HWY_INLINE const math::Counts<V>& counts() const { return counts_; }
 
  private:
+  /// Not finite if an input is bad. That it can also overflow only costs time.
+  HWY_INLINE static V sum_of_checked_inputs(const Position& at) {
+    V sum(-0.0);  // The compiler drops an addition to this zero.
+    math::repeat<F::kInputs>([&](int k) HWY_ATTR {
+      if (F::domain(k) == math::Domain::kUnchecked) return;
+      sum = sum + (F::domain(k) == math::Domain::kFinite
+                       ? at[k]
+                       : only(!math::in_domain(F::domain(k), at[k]), V(math::kNan)));
+    });
+    return sum;
+  }
+
+  template <class Body>
+  HWY_INLINE void check_while(Body body) {
+    V probe(0);
+    walk([&](const Position& at) HWY_ATTR {
+      if constexpr (kHasGap) {
+        const V gap = at[0] - at[1];
+        widest_gap_ = raised_magnitude(raised_magnitude(widest_gap_, gap.first), gap.second);
+      } else {
+        at.add_unmasked(probe, sum_of_checked_inputs(at));
+      }
+      body(at);
+    });
+    clean_ = clean_ && !any(!math::is_finite(probe));
+  }
+
   template <class Body>
   HWY_INLINE void walk(Body body) {
     V offset = first_.offset;
@@ -175,24 +215,20 @@ class Run {
     }
   }
 
-  /// The hardware stops fetching while a later pass works in the cache, so the next run is fetched
-  /// here. Where every run has two passes, they share that work.
+  /// The hardware does not fetch while a pass works in the cache. A long run's first pass fetches
+  /// what its second will write, and that one the next run's inputs.
   HWY_INLINE void prefetch(int64_t i) const {
-    constexpr int kInputPass = F::kAdds ? 0 : 1;
-    const auto ahead = [&](const auto* values, uintptr_t distance = kAhead) {
-      // As an integer, since pointer arithmetic may not leave the tensor.
-      const uintptr_t address = reinterpret_cast<uintptr_t>(values + i) + distance * sizeof *values;
-      __builtin_prefetch(
-          reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+    constexpr int kAhead = 256;
+    const auto all = [&](const auto& addresses, int64_t position) {
+#pragma GCC unroll 8
+      for (const uintptr_t address : addresses) fetch(address + position * sizeof(T));
     };
-    if (passes_ == kInputPass) math::repeat<F::kInputs>([&](int k) { ahead(inputs_[k]); });
-    if (passes_ != 0) return;
-    math::repeat<F::kOutputs>([&](int k) { ahead(outputs_[k]); });
-    ahead(keep_, 4 * kAhead);
+    if (passes_ == 0) all(sinks_, F::kAdds ? i + kAhead : i);
+    if (passes_ == (F::kAdds ? 0 : 1)) all(sources_, i + (F::kAdds ? kAhead : kTileCapacity));
   }
 
-  static constexpr uintptr_t kAhead = F::kAdds ? 1024 : 2048;
-
+  std::array<uintptr_t, F::kInputs> sources_;
+  std::array<uintptr_t, F::kOutputs> sinks_;
   const T* inputs_[F::kInputs];
   T* stashes_[F::kStashes + 1];
   T* outputs_[F::kOutputs + 1];
@@ -205,6 +241,7 @@ class Run {
   V advance_, poison_;
   math::Place<V> first_;
   math::Counts<V> counts_;
+  Half widest_gap_{0.0};
   int passes_ = 0;
   bool checked_ = false;
   bool clean_ = true;

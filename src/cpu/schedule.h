@@ -31,7 +31,7 @@ class Schedule {
     const int64_t length = geometry.length;
     if (!launch.by_position || geometry.offsets != nullptr || geometry.rows < 2 ||
         geometry.rows != geometry.row_sizes[0] || length == 0 || length > kLongRow ||
-        std::lcm(length, kGrain) > kTileLength) {
+        std::lcm(length, kGrain) > kTileCapacity) {
       return 0;
     }
     const auto runs_on = [&](const kernels::Operand& x) {
@@ -52,7 +52,7 @@ class Schedule {
 
   Schedule(const Launch& launch, int lanes, bool may_split, int bundled_length)
       : geometry_(launch.geometry), bundled_length_(bundled_length) {
-    if (bundled_length > 0) tile_length_ -= kTileLength % std::lcm(bundled_length, kGrain);
+    if (bundled_length > 0) tile_length_ -= kTileCapacity % std::lcm(bundled_length, kGrain);
     if (geometry_.rows == 0) return;
     const kernels::Strides& strides = launch.inputs[0].strides;
     const bool ragged = geometry_.offsets != nullptr;
@@ -63,10 +63,12 @@ class Schedule {
     across_ = !ragged &&
               (length <= kShortRow ? neighbours > 1 : rows_are_adjacent && neighbours >= lanes);
 
+    const int64_t panel_size =
+        std::clamp(length * geometry_.rows / kEnoughTasks, kTaskSize, kLargestPanel);
     const int64_t width = across_
-                              ? kTileCapacity / std::min<int64_t>(round_up(length, 2), kRunSteps) /
+                              ? kTileCapacity / std::min<int64_t>(round_up(length, 4), kRunSteps) /
                                     kMaxLanes * kMaxLanes
-                              : std::clamp<int64_t>(kPanelSize / length, 1, kSlots / lanes);
+                              : std::clamp<int64_t>(panel_size / length, 1, kSlots / lanes);
     width_ = std::min({width, int64_t{kSlots}, neighbours});
     panels_per_line_ = divide_up(neighbours, width_);
     panels_ = panels_per_line_ * (geometry_.rows / neighbours);
@@ -102,20 +104,19 @@ class Schedule {
   }
 
  private:
-  static constexpr int kTileLength = 2048;
   static constexpr int kGrain = 2 * kMaxLanes;
   /// Beyond this length, merging costs little beside scanning.
   static constexpr int64_t kLongRow = 1024;
   /// Up to this length, merging a row's lanes would cost more than transposing it.
-  static constexpr int64_t kShortRow = 48;
+  static constexpr int64_t kShortRow = kRunSteps;
   /// Small enough that a second pass finds a panel in the cache.
-  static constexpr int64_t kPanelSize = 16384;
+  static constexpr int64_t kLargestPanel = 65536;
   static constexpr int64_t kTaskSize = 16384;
   static constexpr int64_t kEnoughTasks = 64;
 
   const kernels::Geometry& geometry_;
   int bundled_length_;
-  int tile_length_ = kTileLength;
+  int tile_length_ = kTileCapacity;
   bool across_ = false;
   bool parallel_ = false;
   int64_t width_ = 1;

@@ -37,16 +37,11 @@ int count_empty_rows(const uint8_t* used, int count, int length) {
 
 }  // namespace
 
-Line line_at(const Operand& operand, int64_t offset, int64_t step) {
-  const auto size = kernels::visit_dtype(operand.dtype, [](auto x) { return int64_t{sizeof x}; });
-  return {static_cast<char*>(operand.data) + offset * size, operand.dtype, step, nullptr};
-}
-
 template <class T>
 void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns records,
                        const Orders<T>& orders) {
   const int grain = work_.toolkit.lanes * (work_.schedule.across() ? 1 : 2);
-  Tile<T> tile{};
+  Tile<T>& tile = tile_;
   tile.across = work_.schedule.across();
   tile.records = pass == Pass::kFirst && work_.passes.settles;
   tile.maps = pass != Pass::kFirst || work_.passes.maps_early;
@@ -56,6 +51,10 @@ void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns recor
   const bool backward = work_.formula.recurs && tile.maps;
 
   const int stride = tile.across ? kRunSteps : work_.schedule.tile_length();
+  reuses_buffers_ = pass != Pass::kFirst && rows.first == held_rows_;
+  const bool holds = pass == Pass::kFirst && tile.across && launch_.geometry.length <= stride &&
+                     launch_.policy != math::Policy::kSkipRow;
+  held_rows_ = holds ? rows.first : -1;
   for (int slot = 0; slot < (tile.across ? 1 : rows.count); ++slot) {
     if (pass == Pass::kRemap && !tile.across && orders.remap[slot] == 0) continue;
     const kernels::Span row = launch_.geometry.span(rows.first + slot);
@@ -81,21 +80,19 @@ void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns recor
 }
 
 template <class T>
-void Sweeper<T>::visit(Pass pass, Window window, Tile<T>& tile, Columns records,
+void Sweeper<T>::visit(Pass pass, const Window& window, Tile<T>& tile, Columns records,
                        const Orders<T>& orders) {
   const int bundled = work_.schedule.bundled_length();
-  tile.keep = read_keep(window, pass, tile.slot, orders);
-  Window kept = fit(window, tile);
-  for (int k = 0; k < work_.formula.inputs; ++k) tile.inputs[k] = read_input(k, kept);
-  if (work_.drops_in_tiles) {
-    drop_flawed_rows(pass, window, kept, tile);
-    kept = fit(window, tile);
-  }
-  for (int k = 0; tile.maps && k < work_.formula.outputs; ++k) {
+  const Window kept = reuses_buffers_ ? window : load(pass, window, tile, orders);
+  for (int k = 0; k < work_.formula.outputs; ++k) {
     const Operand& output = launch_.outputs[k];
-    tile.outputs[k] = is_direct(output, window, kernels::kDTypeOf<T>)
-                          ? static_cast<T*>(line(output, window, 0).data)
-                          : buffers_.outputs[k];
+    tile.outputs[k] = buffers_.outputs[k];
+    tile.sinks[k] = address_of(tile.outputs[k]);
+    if (!output.present() || !tile.maps) continue;
+    const Block target = block(output, window);
+    if (is_direct(output, window, kernels::kDTypeOf<T>))
+      tile.outputs[k] = static_cast<T*>(target.first.data);
+    tile.sinks[k] = upcoming(target, tile.outputs[k]);
   }
 
   work_.formula.visit(launch_, tile, records, orders);
@@ -109,22 +106,31 @@ void Sweeper<T>::visit(Pass pass, Window window, Tile<T>& tile, Columns records,
   if (pass == Pass::kFirst && bundled > 0 && launch_.health != nullptr) {
     tally_.words[kernels::kEmptyRows] += count_empty_rows(used, window.count, bundled);
   }
-  if (!tile.maps) return;
+  if (tile.maps) store(window, kept, tile, used);
+}
+
+/// Gives the part of the window that was read.
+template <class T>
+auto Sweeper<T>::load(Pass pass, const Window& window, Tile<T>& tile, const Orders<T>& orders)
+    -> Window {
+  tile.keep = read_keep(window, pass, tile.slot, orders);
+  const Window kept = fit(window, tile);
+  for (int k = 0; k < work_.formula.inputs; ++k) read_input(k, kept, tile);
+  if (!work_.drops_in_tiles) return kept;
+  drop_flawed_rows(pass, window, kept, tile);
+  return fit(window, tile);
+}
+
+template <class T>
+void Sweeper<T>::store(const Window& window, const Window& kept, const Tile<T>& tile,
+                       const uint8_t* used) {
   for (int k = 0; k < work_.formula.outputs; ++k) {
     if (!launch_.outputs[k].present()) continue;
     std::fill(tile.outputs[k] + kept.count, tile.outputs[k] + window.count, T(0));
-    if (tile.outputs[k] != buffers_.outputs[k]) continue;
-    for (int number = 0; number < window.lines; ++number) {
-      work_.toolkit.write(line(launch_.outputs[k], window, number), window.count,
-                          tile.outputs[k] + int64_t{number} * window.padded);
-    }
+    if (tile.outputs[k] == buffers_.outputs[k])
+      work_.toolkit.write(block(launch_.outputs[k], window), tile.outputs[k]);
   }
-  if (!launch_.valid.present()) return;
-
-  for (int number = 0; number < window.lines; ++number) {
-    work_.target.write_mask(line(launch_.valid, window, number), window.count,
-                            used + int64_t{number} * window.padded);
-  }
+  if (launch_.valid.present()) work_.target.write_mask(block(launch_.valid, window), used);
 }
 
 /// Sets the tile's sizes, and gives the window without the padding at the end of a row, which is
@@ -133,9 +139,16 @@ template <class T>
 auto Sweeper<T>::fit(const Window& window, Tile<T>& tile) const -> Window {
   const int lanes = work_.toolkit.lanes;
   Window kept = window;
-  if (!tile.across) {
+  const int size = window.lines * window.padded;
+  const void* hole = tile.keep == kAllKept.data() ? nullptr : std::memchr(tile.keep, 0, size);
+  tile.first_hole =
+      hole == nullptr ? size : static_cast<int>(static_cast<const uint8_t*>(hole) - tile.keep);
+  if (!tile.across && hole != nullptr) {
     kept.padded = (kept_extent(tile.keep, window.padded) + 2 * lanes - 1) & (-2 * lanes);
     kept.count = std::min(window.count, kept.padded);
+    // No run will pass here to do this.
+    for (int i = kept.padded; i < window.padded; i += kCacheLine)
+      fetch(address_of(tile.keep + i) + kMaskAhead);
   }
   tile.strips = tile.across ? window.padded / lanes : 1;
   tile.steps = tile.across ? even(window.lines) : kept.padded / lanes;
@@ -170,7 +183,7 @@ void Sweeper<T>::drop_flawed_rows(Pass pass, const Window& window, const Window&
     if (!launch_.row_used.present()) continue;
     const T row_used = flawed ? 0 : row_kept;
     const int64_t row = (window.position + begin) / length;
-    work_.toolkit.write(line_at(launch_.row_used, row * launch_.row_used.strides.rows[0], 1), 1,
+    work_.toolkit.write({line_at(launch_.row_used, row * launch_.row_used.strides.rows[0], 1), 1},
                         &row_used);
   }
   std::fill(buffers_.keep + window.count, buffers_.keep + window.padded, 0);
@@ -178,22 +191,32 @@ void Sweeper<T>::drop_flawed_rows(Pass pass, const Window& window, const Window&
 }
 
 template <class T>
-Line Sweeper<T>::line(const Operand& operand, const Window& window, int number) const {
+Block Sweeper<T>::block(const Operand& operand, const Window& window) const {
   const kernels::Strides& strides = operand.strides;
   const int64_t origin = window.row.offset(strides);
   if (repeats(operand)) {
     const int length = work_.schedule.bundled_length();
     Line rows = line_at(operand, window.position / length * strides.rows[0], strides.rows[0]);
     rows.repeat = length;
-    return rows;
+    return {rows, window.count};
   }
   if (launch_.geometry.order != nullptr) {
     Line picked = line_at(operand, origin, strides.step);
     picked.order = launch_.geometry.order + window.position;
-    return picked;
+    return {picked, window.count};
   }
-  return line_at(operand, origin + (window.position + number) * strides.step,
-                 work_.schedule.across() ? strides.rows[0] : strides.step);
+  return {line_at(operand, origin + window.position * strides.step,
+                  work_.schedule.across() ? strides.rows[0] : strides.step),
+          window.count, window.lines, strides.step, window.padded};
+}
+
+/// A block that is converted is read or written all at once, so a run fetches the next one.
+template <class T>
+uintptr_t Sweeper<T>::upcoming(const Block& block, const T* buffer) const {
+  const Line& line = block.first;
+
+  if (line.data == buffer || line.step != 1 || work_.schedule.across()) return address_of(buffer);
+  return address_of(line.data) + block.count * kernels::size_of(line.dtype);
 }
 
 /// Whether whole vectors can be read or written where they lie.
@@ -215,15 +238,15 @@ const uint8_t* Sweeper<T>::read_keep(const Window& window, Pass pass, int slot,
   }
   if (!mask.present() && !drops && !across && window.count == window.padded) return kAllKept.data();
   if (is_direct(mask, window, DType::kBool)) {
-    return static_cast<const uint8_t*>(line(mask, window, 0).data);
+    return static_cast<const uint8_t*>(block(mask, window).first.data);
+  }
+  if (mask.present()) {
+    work_.target.read_mask(block(mask, window), buffers_.keep);
+  } else {
+    std::memset(buffers_.keep, 1, int64_t{window.lines} * window.padded);
   }
   for (int number = 0; number < window.lines; ++number) {
     uint8_t* keep = buffers_.keep + int64_t{number} * window.padded;
-    if (mask.present()) {
-      work_.target.read_mask(line(mask, window, number), window.count, keep);
-    } else {
-      std::memset(keep, 1, window.count);
-    }
     std::fill(keep + window.count, keep + window.padded, 0);
     for (int row = 0; drops && across && row < window.count; ++row) {
       keep[row] = orders.dropped[row] == 0 ? keep[row] : 0;
@@ -235,33 +258,34 @@ const uint8_t* Sweeper<T>::read_keep(const Window& window, Pass pass, int slot,
 }
 
 template <class T>
-const T* Sweeper<T>::read_input(int k, const Window& window) {
+void Sweeper<T>::read_input(int k, const Window& window, Tile<T>& tile) {
   const Operand& input = launch_.inputs[k];
   T* buffer = buffers_.inputs[k];
-  if (window.count == 0) return buffer;
-  if (is_direct(input, window, kernels::kDTypeOf<T>)) {
-    return static_cast<const T*>(line(input, window, 0).data);
-  }
+  tile.inputs[k] = buffer;
+  tile.sources[k] = address_of(buffer);
+  if (window.count == 0) return;
   const bool varies = input.strides.step != 0 || repeats(input) ||
                       (work_.schedule.across() && input.strides.rows[0] != 0);
   if (input.present() && varies) {
-    for (int number = 0; number < window.lines; ++number) {
-      work_.toolkit.read(line(input, window, number), window.count,
-                         buffer + int64_t{number} * window.padded);
+    const Block source = block(input, window);
+    if (is_direct(input, window, kernels::kDTypeOf<T>)) {
+      tile.inputs[k] = static_cast<const T*>(source.first.data);
+    } else {
+      work_.toolkit.read(source, buffer);
+      filled_[k].count = 0;
     }
-    filled_[k].count = 0;
-    return buffer;
+    tile.sources[k] = upcoming(source, tile.inputs[k]);
+    return;
   }
   T value = static_cast<T>(input.fill);
-  if (input.present()) work_.toolkit.read(line(input, window, 0), 1, &value);
+  if (input.present()) work_.toolkit.read({block(input, window).first, 1}, &value);
   const int count = window.lines * window.padded;
   const bool same =
       value == filled_[k].value && std::signbit(value) == std::signbit(filled_[k].value);
   if (!same || count > filled_[k].count) {
-    work_.toolkit.read({&value, kernels::kDTypeOf<T>, 0, nullptr}, count, buffer);
+    work_.toolkit.read({{&value, kernels::kDTypeOf<T>, 0, nullptr}, count}, buffer);
     filled_[k] = {value, count};
   }
-  return buffer;
 }
 
 template <class T>

@@ -39,7 +39,10 @@ enum class Pass : uint8_t {
 };
 
 /// The element of `operand` at `offset`, and those that follow it `step` apart.
-Line line_at(const kernels::Operand& operand, int64_t offset, int64_t step);
+inline Line line_at(const kernels::Operand& operand, int64_t offset, int64_t step) {
+  return {static_cast<char*>(operand.data) + offset * kernels::size_of(operand.dtype),
+          operand.dtype, step, nullptr};
+}
 
 template <class T>
 class Sweeper {
@@ -65,14 +68,18 @@ class Sweeper {
     int count;
   };
 
-  void visit(Pass pass, Window window, Tile<T>& tile, Columns records, const Orders<T>& orders);
+  void visit(Pass pass, const Window& window, Tile<T>& tile, Columns records,
+             const Orders<T>& orders);
+  Window load(Pass pass, const Window& window, Tile<T>& tile, const Orders<T>& orders);
+  void store(const Window& window, const Window& kept, const Tile<T>& tile, const uint8_t* used);
   Window fit(const Window& window, Tile<T>& tile) const;
   const uint8_t* diagnose(Pass pass, const Window& window, const Window& kept, const Tile<T>& tile);
   void drop_flawed_rows(Pass pass, const Window& window, const Window& kept, Tile<T>& tile);
-  Line line(const kernels::Operand& operand, const Window& window, int number) const;
+  Block block(const kernels::Operand& operand, const Window& window) const;
+  uintptr_t upcoming(const Block& block, const T* buffer) const;
   bool is_direct(const kernels::Operand& operand, const Window& window, DType dtype) const;
   const uint8_t* read_keep(const Window& window, Pass pass, int slot, const Orders<T>& orders);
-  const T* read_input(int k, const Window& window);
+  void read_input(int k, const Window& window, Tile<T>& tile);
   void report_faults(const Window& window, const Tile<T>& tile, const int64_t* faults);
 
   /// In bundled rows: whether it holds one value for each.
@@ -86,6 +93,10 @@ class Sweeper {
   TileBuffers<T>& buffers_;
   kernels::Tally& tally_;
   Filled filled_[kernels::kMaxInputs] = {};
+  Tile<T> tile_{};
+  /// The first of the rows that the first pass has left whole in the buffers, or -1.
+  int64_t held_rows_ = -1;
+  bool reuses_buffers_ = false;
 };
 
 }  // namespace rlguard::cpu

@@ -1,7 +1,7 @@
 // Compiled once for each instruction set: every formula's routines, and the conversions.
 #include "cpu/highway.h"
 
-#include "cpu/convert.h"
+#include "cpu/blocks.h"
 #include "cpu/routines.h"
 #include "kernels/catalog.h"
 
@@ -40,20 +40,19 @@ constexpr Routines<T> routines_of() {
   return {};
 }
 
-template <class T, class... Formulas>
-constexpr Routines<T> kFormulas[] = {routines_of<Formulas, T>()...};
+template <class T>
+constexpr auto kFormulas = kernels::Catalog::table([]<class F> { return routines_of<F, T>(); });
 
-template <class T, class... Formulas>
-constexpr Toolkit<T> toolkit_of(kernels::FormulaList<Formulas...> /*catalog*/) {
+template <class T>
+constexpr Toolkit<T> toolkit() {
   static_assert(kLanes<T> <= kMaxLanes);
-  return {kLanes<T>, read<T>, write<T>, diagnose<T>, kFormulas<T, Formulas...>};
+  return {kLanes<T>, read_block<T>, write_block<T>, diagnose<T>, kFormulas<T>.data()};
 }
 
 }  // namespace
 
-extern constinit const Target kTarget{toolkit_of<float>(kernels::Catalog()),
-                                      toolkit_of<double>(kernels::Catalog()), read_mask,
-                                      write_mask};
+extern constinit const Target kTarget{toolkit<float>(), toolkit<double>(), read_block<uint8_t>,
+                                      write_block<uint8_t>};
 
 }  // namespace rlguard::cpu::RLGUARD_TARGET
 

@@ -13,6 +13,10 @@ using kernels::Launch;
 /// is then at most 33 * 2^-24 < 2e-6 of their magnitudes.
 inline constexpr int kRunSteps = 64;
 inline constexpr int kTileCapacity = 4096;
+
+/// How far ahead a mask is fetched: its tile is searched before any run begins.
+inline constexpr int kMaskAhead = kTileCapacity;
+inline constexpr int kCacheLine = 64;
 inline constexpr int kMaxLanes = 16;
 /// The rows, or lanes of rows, that are worked on together.
 inline constexpr int kSlots = 256;
@@ -29,6 +33,24 @@ struct Line {
   const int64_t* order;
   int repeat = 1;  ///< How many times each is read.
 };
+
+/// `lines` lines of `count` elements, `gap` apart in the tensor and `pitch` apart in a buffer.
+struct Block {
+  Line first;
+  int count;
+  int lines = 1;
+  int64_t gap = 0;
+  int pitch = 0;
+};
+
+/// An integer, since pointer arithmetic may not leave the tensor.
+inline uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+inline __attribute__((always_inline)) void fetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+  // GCC otherwise drops a call of any lambda that does nothing but prefetch.
+  asm volatile("");
+}
 
 /// Records stored field by field, so that a vector holds one field of several records.
 struct Columns {
@@ -88,6 +110,9 @@ struct Tile {
   T (*carries)[kSlotStride];
   T* outputs[kernels::kMaxOutputs];
   const uint8_t* keep;
+  int first_hole;  ///< In `keep`.
+  /// Where the memory of each input and output goes on, to be fetched while a run computes.
+  uintptr_t sources[kernels::kMaxInputs], sinks[kernels::kMaxOutputs];
   T* status;  ///< Scratch.
 
   bool across;
@@ -128,8 +153,8 @@ struct Routines {
 template <class T>
 struct Toolkit {
   int lanes;
-  void (*read)(const Line&, int count, T* values);
-  void (*write)(const Line&, int count, const T* values);
+  void (*read)(const Block&, T* values);
+  void (*write)(const Block&, const T* values);
   /// For a flawed tile. Writes `argument * Culprit::kPerArgument + fault` to its status, 0 where
   /// nothing is bad; fills in `used`; and adds to the count of each fault.
   void (*diagnose)(const Tile<T>&, const Routines<T>&, uint8_t* used, int64_t* faults);
@@ -139,8 +164,8 @@ struct Toolkit {
 struct Target {
   Toolkit<float> float32;
   Toolkit<double> float64;
-  void (*read_mask)(const Line&, int count, uint8_t* keep);
-  void (*write_mask)(const Line&, int count, const uint8_t* used);
+  void (*read_mask)(const Block&, uint8_t* keep);
+  void (*write_mask)(const Block&, const uint8_t* used);
 };
 
 }  // namespace rlguard::cpu

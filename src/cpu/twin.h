@@ -32,6 +32,7 @@ struct Twin {
 RLGUARD_UNARY(Twin, operator-)
 RLGUARD_UNARY(Twin, abs)
 RLGUARD_UNARY(Twin, sqrt)
+RLGUARD_UNARY(Twin, nearest_integer)
 RLGUARD_UNARY(Twin, exp)
 RLGUARD_UNARY(Twin, log)
 RLGUARD_UNARY(Twin, unit_for)
@@ -86,16 +87,14 @@ HWY_INLINE Twin<float> exp_normal(Twin<float> x) {
   const hn::RebindToUnsigned<Tag<float>> ints;
   // Adding this rounds to an integer, which is then in the lowest bits.
   const V rounder(0x1.8p23);
-  const V rounded = x * V(1.4426950408889634) + rounder;
+  const V rounded = x * V(math::kLog2OfE) + rounder;
   const V twos = rounded - rounder;
-  // ln 2 in two parts, the first short enough to multiply exactly.
-  const V r = (x - twos * V(0x1.62e4p-1)) - twos * V(1.4286068203094173e-6);
-  // A fit of (e^r - 1 - r) / r^2 on |r| <= ln(2) / 2, in Estrin's form for a short dependency
-  // chain.
+  const V r = (x - twos * V(math::kLogOfTwoHigh)) - twos * V(math::kLogOfTwoLow);
+  // A fit of (e^r - 1 - r) / r^2 on |r| <= ln(2) / 2, in Estrin's form for a short chain.
   const V square = r * r;
   const V tail = (V(0.499999934) + V(0.166665201) * r) +
                  square * ((V(0.0416683943) + V(0.00836878062) * r) + square * V(0.00138144648));
-  const V power = V(1) + (r + square * tail);
+  const V power = (V(1) + r) + square * tail;
   const auto times_twos = [&](Lanes<float> y, Lanes<float> low_bits) HWY_ATTR {
     const auto exponent = hn::ShiftLeft<23>(hn::BitCast(ints, low_bits.raw));
     return hn::BitCast(Tag<float>(), hn::Add(hn::BitCast(ints, y.raw), exponent));

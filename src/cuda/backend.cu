@@ -1,6 +1,5 @@
 // The back end, and the kernels that serve float32 and half-precision data. None may spill
 // registers.
-#include <array>
 
 #include "cuda/launches.cuh"
 
@@ -16,19 +15,16 @@ void run_formula(const kernels::Launch& launch, kernels::Services& services) {
   }
 }
 
-template <class... Formulas>
-constexpr auto table_of(kernels::FormulaList<Formulas...> /*catalog*/) {
-  return std::array{run_formula<Formulas>...};
-}
+constexpr auto kFormulas = kernels::Catalog::table([]<class F> { return run_formula<F>; });
 
 void run(const kernels::Launch& launch, kernels::Services& services) {
-  table_of(kernels::Catalog())[launch.formula](launch, services);
+  kFormulas[launch.formula](launch, services);
 }
 
 }  // namespace
 
 const kernels::Backend* kernels::cuda_backend() {
-  static constexpr Backend kBackend{"cuda", run};
+  static constexpr Backend kBackend{.name = "cuda", .run = run, .on_host = false};
   return &kBackend;
 }
 

@@ -40,6 +40,7 @@ class Judge {
     if (launch.pooled) {
       if (leads) merge_into(pool_, math::pool_row<F, T>(task_.params, record));
       if (leads && task_.dropped != nullptr) task_.dropped[number] = dropped;
+      if constexpr (math::kPlansRows<F>) plan_row(row, record, leads, orders);
     } else if constexpr (!math::kHasTotal<F>) {
       used = finish(row, record, leads, orders);
     }
@@ -78,6 +79,17 @@ class Judge {
   __device__ __forceinline__ static math::PlanOf<F, T> narrow(const math::PlanOf<F, double>& plan) {
     return math::map_fields<math::PlanOf<F, T>, double>(plan,
                                                         [](double x) { return static_cast<T>(x); });
+  }
+
+  __device__ __noinline__ void plan_row(const kernels::RowIndex& row, const RowRecord& record,
+                                        bool leads, Orders<F, T>& orders) const {
+    const auto plan = math::plan_pooled_row<F, T>(task_.params, record);
+    const auto poison =
+        math::poison_of<double>(task_.launch.policy, record.counts.used < record.counts.kept);
+    orders = {narrow(plan), static_cast<T>(poison), false, task_.passes.maps_late};
+    if (!leads) return;
+    math::for_fields(math::saved_plan<F>(plan, poison),
+                     [&](int k, double x) { store_row(task_.launch.saved_plans[k], row, x); });
   }
 
   /// Gives the count that the health calls used.

@@ -18,17 +18,34 @@ __device__ __forceinline__ void share_out(int64_t count, int size, Body body) {
   }
 }
 
-/// A spare item gets a seat with nothing to do.
+/// Every block reads all offsets, which costs less than a kernel to do it once. The whole block
+/// calls this.
+__device__ __noinline__ inline bool has_bad_offsets(const kernels::Geometry& geometry, bool reports,
+                                                    kernels::Tally& tally) {
+  bool found = false;
+  for (int64_t i = threadIdx.x; i <= geometry.rows; i += kBlock) {
+    if (kernels::is_good_offset(geometry.offsets, i, geometry.rows, geometry.length)) continue;
+    found = true;
+    if (!reports) break;
+    tally.count_faults(math::kOutOfDomain, 1);
+    tally.blame(i, kernels::Culprit::kOffsets, math::kOutOfDomain);
+  }
+  return __syncthreads_or(found ? 1 : 0) != 0;
+}
+
+/// A spare item gets a seat with nothing to do. In a `blank` batch, row 0 has every position.
 __device__ __noinline__ inline void take_seat(const kernels::Geometry& geometry, const Teams& teams,
-                                              int64_t item, int member, Seat& seat) {
+                                              int64_t item, int member, bool blank, Seat& seat) {
   const bool real = item < geometry.rows * teams.chunks;
   const int64_t number = real ? item % geometry.rows : 0;
-  const kernels::Span span = real ? geometry.span(number) : kernels::Span{0, 0};
+  const kernels::Span span = real && !blank
+                                 ? geometry.span(number)
+                                 : kernels::Span{0, real && item == 0 ? geometry.length : 0};
   const int64_t begin = real ? item / geometry.rows * teams.chunk_length : 0;
   const int64_t end =
       begin + teams.chunk_length < span.length ? begin + teams.chunk_length : span.length;
   seat = {number,     geometry.locate(number), span.begin, begin, end, member,
-          teams.size, real && member == 0};
+          teams.size, real && member == 0,     blank};
 }
 
 /// One pass over this thread's share of a chunk. The first fills in `record`: a few runs are merged
@@ -47,8 +64,8 @@ __device__ __forceinline__ void pass(const Task<F, T>& task, const Seat& seat,
     math::RowRecord<F, T> recent{};
 #pragma unroll 1
     for (int n = 0; n < kRunsInT && start < seat.end; ++n, start += sweep) {
-      Run<F, T> run(task.launch, seat, F::kRecurs ? last_start - start : start, orders.dropped,
-                    orders.poison, carries.items);
+      Run<F, T> run(task.launch, seat, F::kRecurs ? last_start - start : start,
+                    orders.dropped || seat.blank, orders.poison, carries.items);
       math::RowRecord<F, T> part{};
       if constexpr (math::kScans<F>) {
         if (first && run.used() > 0) part.state = F::scan(task.params, orders.plan, run);
@@ -85,10 +102,12 @@ __device__ __forceinline__ Orders<F, T> stored_orders(const Task<F, T>& task, in
 template <class F, class T>
 __device__ __forceinline__ void sweep(const Task<F, T>& task, Judge<F, T>& judge) {
   const Teams& teams = task.teams;
+  const bool scans = task.stage == Stage::kScan;
+  const bool blank = task.launch.geometry.doubts_offsets &&
+                     has_bad_offsets(task.launch.geometry, scans && blockIdx.x == 0, judge.tally());
   share_out(task.launch.geometry.rows * teams.chunks, teams.size, [&](int64_t item, int member) {
     Seat seat;
-    take_seat(task.launch.geometry, teams, item, member, seat);
-    const bool scans = task.stage == Stage::kScan;
+    take_seat(task.launch.geometry, teams, item, member, blank, seat);
     Orders<F, T> orders = scans ? judge.first_orders(seat.row) : stored_orders(task, seat.number);
     // One loop for both passes, so that the code of a pass exists once.
 #pragma unroll 1
@@ -112,7 +131,7 @@ __device__ __forceinline__ void settle_split_rows(const Task<F, T>& task, Judge<
   const int size = task.merge_team_size;
   share_out(geometry.rows, size, [&](int64_t item, int member) {
     Seat seat;
-    take_seat(geometry, {size, 1, 0}, item, member, seat);
+    take_seat(geometry, {size, 1, 0}, item, member, false, seat);
     math::RowRecord<F, double> record{};
     for (int64_t chunk = member; chunk < task.teams.chunks; chunk += size) {
       merge_into(record, task.chunks[chunk * geometry.rows + seat.number]);

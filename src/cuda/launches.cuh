@@ -35,12 +35,12 @@ template <class F, class T>
 void run_as(const kernels::Launch& launch, kernels::Services& services) {
   const int64_t rows = launch.geometry.rows;
   const auto passes = kernels::Passes::of<F>(launch);
-  // Remapping split rows of a pool would cost a loss a third kernel.
-  const Teams teams = Teams::of(
-      launch, rows > 0 && !F::kWholeRows && !(launch.pooled && passes.remaps), F::kRecurs);
+  // Mapping the split rows of a pool one by one would cost a loss a third kernel.
+  const bool maps_rows = passes.remaps || (passes.maps_late && !passes.maps_on_pool);
+  const Teams teams = Teams::of(launch, rows > 0 && !(launch.pooled && maps_rows), F::kRecurs);
   const bool split = teams.chunks > 1 && passes.settles;
   const bool finishes = split || launch.pooled;
-  const bool maps_after = finishes && (passes.maps_late || (split && passes.remaps));
+  const bool maps_after = passes.maps_on_pool || (split && maps_rows);
 
   Task<F, T> task{launch, *static_cast<const typename F::Params*>(launch.params), passes, teams,
                   Teams::size_for(teams.chunks * (launch.pooled && rows > kWarps ? 1 : kRun / 2))};

@@ -14,6 +14,7 @@ struct Seat {
   int64_t begin, end;  ///< Of its team's chunk, in the row.
   int member, team_size;
   bool leads;  ///< It reports for the team.
+  bool blank;  ///< The offsets are bad, so nothing is kept.
 };
 
 /// Counts and locates the first bad input at a position. It is rare, so it reads the inputs again.

@@ -32,6 +32,7 @@ class Services {
 struct Backend {
   const char* name;
   void (*run)(const Launch&, Services&);
+  bool on_host = true;
 };
 
 /// One back end for each instruction set that this build has and this machine runs, best first.

@@ -1,6 +1,8 @@
 // Every formula. Each back end builds its table of kernels from this list, so none can miss one.
 #pragma once
 
+#include <array>
+
 #include "math/densities.h"
 #include "math/log_ratio.h"
 #include "math/penalties.h"
@@ -28,6 +30,12 @@ struct FormulaList {
     (void)((std::is_same_v<F, Formulas> || (++index, false)) || ...);
     return index;
   }
+
+  /// An array of `entry.operator()<F>()` for each formula.
+  template <class Entry>
+  static constexpr auto table(Entry entry) {
+    return std::array{entry.template operator()<Formulas>()...};
+  }
 };
 
 using Catalog =
@@ -44,8 +52,8 @@ using Catalog =
                 math::TokenLoss<math::Kl>, math::TokenLossGradient<math::Kl>,                  //
                 math::TokenLoss<math::ValueError>, math::TokenLossGradient<math::ValueError>,  //
                 math::TokenLoss<math::Identity>, math::TokenLossGradient<math::Identity>,      //
-                math::SequenceLoss<math::Gspo>, math::SequenceTerms<math::Gspo>,               //
-                math::SequenceLoss<math::Gmpo>, math::SequenceTerms<math::Gmpo>,               //
+                math::SequenceLoss<math::Gspo>, math::SequenceLossGradient<math::Gspo>,        //
+                math::SequenceLoss<math::Gmpo>, math::SequenceLossGradient<math::Gmpo>,        //
                 math::Trace<false>, math::Trace<true>,                                         //
                 math::RolloutMetrics, math::CorrectionMetrics, math::CorrectionWeights,        //
                 math::Log1mexp<false>, math::Log1mexp<true>, math::TanhNormal<false>,

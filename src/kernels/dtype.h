@@ -46,6 +46,10 @@ RLGUARD_INLINE auto visit_dtype(DType dtype, Visit&& visit) {
   }
 }
 
+RLGUARD_INLINE int64_t size_of(DType dtype) {
+  return visit_dtype(dtype, [](auto x) { return int64_t{sizeof x}; });
+}
+
 template <class Stored>
 RLGUARD_INLINE bool is_nonzero(Stored x) {
   if constexpr (std::is_enum_v<Stored>) {

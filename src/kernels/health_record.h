@@ -25,7 +25,9 @@ enum HealthWord : uint8_t {
 struct Culprit {
   static constexpr int64_t kNone = INT64_MAX;
   static constexpr int64_t kPerArgument = 8;
-  static constexpr int64_t kPerIndex = 8 * kPerArgument;
+  static constexpr int64_t kPerIndex = 16 * kPerArgument;
+  /// The argument that stands for a packed batch's offsets; those below it are in the Label.
+  static constexpr int kOffsets = 8;
 
   /// `index` counts through the data in row-major order.
   RLGUARD_INLINE static int64_t key(int64_t index, int64_t argument, int64_t fault) {

@@ -11,7 +11,8 @@ inline constexpr int kMaxRowDims = 4;
 inline constexpr int kMaxInputs = 8;
 inline constexpr int kMaxStashes = 4;
 inline constexpr int kMaxOutputs = 3;
-inline constexpr int kMaxRowInputs = 6;
+inline constexpr int kMaxRowInputs = 7;
+inline constexpr int kMaxSavedPlanFields = 4;
 inline constexpr int kMaxRowOutputs = 20;
 
 /// In elements. A stride of 0 broadcasts.
@@ -41,6 +42,13 @@ struct RowIndex {
   }
 };
 
+/// Offsets rise from 0 to the number of positions.
+RLGUARD_INLINE bool is_good_offset(const int64_t* offsets, int64_t i, int64_t rows,
+                                   int64_t positions) {
+  const bool rises = i == 0 ? offsets[i] == 0 : offsets[i] >= offsets[i - 1];
+  return rises && (i == rows ? offsets[i] == positions : offsets[i] <= positions);
+}
+
 /// Where a row's positions lie along `Strides::step`.
 struct Span {
   int64_t begin;
@@ -56,6 +64,9 @@ struct Geometry {
   const int64_t* offsets;
   const int64_t* order;
   Strides index;  ///< Of the row-major index by which culprits are named.
+  /// No one has looked at the offsets. If any is bad, the back end counts it and masks out the
+  /// batch.
+  bool doubts_offsets;
 
   RLGUARD_INLINE RowIndex locate(int64_t row) const {
     RowIndex index_of_row{};
@@ -97,9 +108,10 @@ struct Launch {
   Operand valid;
   Operand row_inputs[kMaxRowInputs];
   Operand row_outputs[kMaxRowOutputs];
-  Operand row_kept;   ///< Receives each row's count of kept positions.
-  Operand row_used;   ///< And of used ones.
-  Operand pool_used;  ///< Receives their sum.
+  Operand saved_plans[kMaxSavedPlanFields];  ///< For each row, though rows are pooled.
+  Operand row_kept;                          ///< Receives each row's count of kept positions.
+  Operand row_used;                          ///< And of used ones.
+  Operand pool_used;                         ///< Receives their sum.
 
   int64_t* health;  ///< kHealthWords, or null.
   int64_t label[kLabelWords];
@@ -128,17 +140,20 @@ RLGUARD_INLINE void write_health(const Launch& launch, const Tally& tally) {
 
 /// Which passes a launch makes over its data.
 struct Passes {
-  bool maps_early;  ///< Outputs are written in the first pass.
-  bool maps_late;   ///< Every row is visited again once it is finished.
-  bool remaps;      ///< Some rows may be.
-  bool settles;     ///< Rows must be merged and judged: false for a bare map.
+  bool maps_early;    ///< Outputs are written in the first pass.
+  bool maps_late;     ///< Every row is visited again once it is finished.
+  bool maps_on_pool;  ///< And that waits until the pool is.
+  bool remaps;        ///< Some rows may be visited again.
+  bool settles;       ///< Rows must be merged and judged: false for a bare map.
 
   template <class F>
   static Passes of(const Launch& launch) {
     const bool writes = launch.writes();
     const bool drops = launch.policy == math::Policy::kSkipRow;
     const bool early = writes && F::kMapsEarly && !launch.in_place;
-    return {early, writes && !early, early && (drops || F::kCountsRows),
+    const bool late = writes && !early;
+    return {early, late, late && launch.pooled && !math::kPlansRows<F>,
+            early && (drops || F::kCountsRows),
             math::kFinishes<F> || drops || !early || launch.health != nullptr};
   }
 };

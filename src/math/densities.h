@@ -18,11 +18,12 @@ struct Log1mexp : Formula {
   template <class Run, class V>
   RLGUARD_INLINE static void map(const Params& /*params*/, const Plan<V>& /*plan*/, Run& run) {
     run.each([&](auto& at) {
-      const Exponential<typename Run::Real, V> e(at[0], exp(at[0]));
+      const V power = exp(at[0]);
+      const V minus_one = decay_minus_one<typename Run::Real>(at[0]);
       if constexpr (kGradient) {
-        at.put(0, at[1] * e.value() / e.minus_one());
+        at.put(0, at[1] * power / minus_one);
       } else {
-        at.put(0, select(e.value() > V(0.5), log(-e.minus_one()), log_one_plus(-e.value())));
+        at.put(0, select(power > V(0.5), log(-minus_one), log_one_plus(-power)));
       }
     });
   }
@@ -62,12 +63,13 @@ struct TanhNormal : Formula {
           select(fits, difference, at[0] * half - at[1] * half) / at[2] * select(fits, V(1), V(2));
       // The two terms that can be huge meet at a quarter of their size.
       const V large = V(4) * (size * half - (z * half) * (z * V(0.25)));
-      const Exponential<typename Run::Real, V> decay(V(-2) * size, exp(V(-2) * size));
+
       if constexpr (kGradient) {
         const MaskOf<V> live = abs(large) <= largest;
         const V incoming = at[3] * one_if<V>(live);
         const V pull = incoming * only(live, z);
-        const V tanh_size = -decay.minus_one() / (V(1) + decay.value());
+        const V minus_one = decay_minus_one<typename Run::Real>(V(-2) * size);
+        const V tanh_size = -minus_one / (V(2) + minus_one);
         // A subnormal z has too few digits to be divided again.
         const MaskOf<V> tiny = abs(z) < V(kSmallestNormal<typename Run::Real>);
         const V lifted = incoming * (difference * V(0x1p60) / at[2]) / at[2] * V(0x1p-60);
@@ -79,7 +81,7 @@ struct TanhNormal : Formula {
       } else {
         at.saturated(abs(large) > largest);
         const V rest =
-            V(2) * log_one_plus(decay.value()) - log(at[2]) - V(kHalfLogTwoPi + kLogFour);
+            V(2) * log_one_plus(exp(V(-2) * size)) - log(at[2]) - V(kHalfLogTwoPi + kLogFour);
         at.put(0, within(large + rest, largest));
       }
     });

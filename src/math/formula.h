@@ -96,11 +96,15 @@ struct Row {
   RLGUARD_FIELDS(in, used, poison, out, saturated, remap, fault);
 };
 
+template <class At>
+inline constexpr bool kIsUsual = requires { requires At::kUsual; };
+
 /// The defaults that a formula overrides. For each row, a driver calls:
 ///
 ///   prepare(params, row inputs) -> Plan   constants for `scan` and for an early `map`
 ///   scan(params, plan, run) -> State      on each short run of the row; then `merge(a, b)`
 ///   pool(params, state, counts) -> Total  only if all rows are reduced together; then `merge`
+///   plan_row(params, state, used) -> Plan only if pooled rows are mapped on plans of their own
 ///   finish(params, state or total, row) -> Plan
 ///   map(params, plan, run)                on each run, if there are outputs
 ///
@@ -115,6 +119,10 @@ struct Row {
 /// `run.recur(k, last, step)` solves x = step(at)(x at the next used position) backward along the
 /// row, from `last` beyond its end, and stashes as k each position's next x. `step` gives an
 /// Affine.
+///
+/// A formula with `usual_gap(params)` may be given positions for which `kIsUsual` holds: there,
+/// inputs 0 and 1 differ by no more than that, so it can leave out a clamp. Its other inputs are
+/// not screened there: if one is not finite, the formula must come to call `each_rarely`.
 ///
 /// Runs have lanes V of the compute type T. Rows have wide lanes W: float64 where there is one.
 struct Formula {
@@ -133,8 +141,8 @@ struct Formula {
   /// Whether `map` calls `recur`. Errors build up along a row, so the CPU and CUDA then use
   /// float64.
   static constexpr bool kRecurs = false;
-  /// Whether CUDA must not split a row among blocks, so that the formula takes one kernel.
-  static constexpr bool kWholeRows = false;
+  /// How many leading fields of the plan from `plan_row` are written out for each row.
+  static constexpr int kSavedPlanFields = 0;
   /// Whether "propagate" makes all that a late map writes in a flawed row NaN.
   static constexpr bool kPoisonsRows = true;
   /// Whether a bad position is written as NaN under every policy.

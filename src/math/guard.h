@@ -18,6 +18,10 @@ inline constexpr bool kScans = !std::is_empty_v<StateOf<F, float>>;
 template <class F>
 inline constexpr bool kHasTotal = requires { typename F::template Total<float>; };
 template <class F>
+inline constexpr bool kPlansRows = requires(typename F::Params params, StateOf<F, double> state) {
+  F::template plan_row<float>(params, state, 0.0);
+};
+template <class F>
 inline constexpr bool kFinishes = kScans<F> || !F::kMapsEarly;
 
 template <class F, class V>
@@ -121,11 +125,35 @@ RLGUARD_INLINE PoolRecord<F, W> pool_row(const typename F::Params& params,
   }
 }
 
+template <class W, class S>
+RLGUARD_INLINE S zero_if_unused(const S& state, W used) {
+  return map_fields<S, W>(state, [&](const W& lane) { return only(used > W(0), lane); });
+}
+
+/// What a late map adds to all that it writes: NaN if a bad value propagates, else 0.
+template <class W>
+RLGUARD_INLINE W poison_of(Policy policy, MaskOf<W> flawed) {
+  return policy == Policy::kPropagate ? only(flawed, W(kNan)) : W(0);
+}
+
+template <class F, class T, class W>
+RLGUARD_INLINE PlanOf<F, W> plan_pooled_row(const typename F::Params& params,
+                                            const RowRecord<F, W>& row) {
+  return F::template plan_row<T>(params, zero_if_unused(row.state, row.counts.used),
+                                 row.counts.used);
+}
+
+template <class F, class W>
+RLGUARD_INLINE Array<W, F::kSavedPlanFields> saved_plan(const PlanOf<F, W>& plan, W poison) {
+  const auto fields = to_array<W>(plan);
+  return from_fields<Array<W, F::kSavedPlanFields>>([&](int k) { return fields[k] + poison; });
+}
+
 template <class F, class W>
 struct Verdict {
   Row<F, W> row;
   PlanOf<F, W> plan;
-  W poison;  ///< Added to what a late map writes: NaN if a bad value propagates, else 0.
+  W poison;
 };
 
 /// Finishes an admitted row, or the pool.
@@ -137,11 +165,10 @@ RLGUARD_INLINE Verdict<F, W> conclude(const typename F::Params& params, Policy p
   Row<F, W>& row = verdict.row;
   row.in = in;
   row.used = record.counts.used;
-  if (policy == Policy::kPropagate) row.poison = only(flawed, W(kNan));
+  row.poison = poison_of<W>(policy, flawed);
   if constexpr (kFinishes<F>) {
-    const auto state = map_fields<TotalOf<F, W>, W>(
-        record.state, [&](const W& lane) { return only(row.used > W(0), lane); });
-    if constexpr (std::is_empty_v<PlanOf<F, W>>) {
+    const auto state = zero_if_unused(record.state, row.used);
+    if constexpr (std::is_empty_v<PlanOf<F, W>> || kPlansRows<F>) {
       F::template finish<T>(params, state, row);
     } else {
       verdict.plan = F::template finish<T>(params, state, row);

@@ -39,6 +39,12 @@ inline constexpr double kLargestExponent = sizeof(T) == 4 ? 88.72 : 709.78;
 template <class T>
 inline constexpr double kNormalExponent = sizeof(T) == 4 ? 87 : 708;
 
+inline constexpr double kLog2OfE = 1.4426950408889634;
+inline constexpr double kLogOfTwo = 0.69314718055994531;
+/// The same in two parts, the first short enough to multiply exactly by any exponent.
+inline constexpr double kLogOfTwoHigh = 0x1.62e4p-1;
+inline constexpr double kLogOfTwoLow = 1.4286068203094173e-6;
+
 template <class V>
 using MaskOf = decltype(std::declval<V>() < std::declval<V>());
 
@@ -92,6 +98,11 @@ RLGUARD_INLINE T abs(T x) {
 template <std::floating_point T>
 RLGUARD_INLINE T sqrt(T x) {
   return std::sqrt(x);
+}
+
+template <std::floating_point T>
+RLGUARD_INLINE T nearest_integer(T x) {
+  return std::rint(x);
 }
 
 /// Within 2 ulp for any x but NaN; +inf beyond kLargestExponent.

@@ -21,6 +21,11 @@ struct Kl {
     double clamp;
   };
 
+  /// Only k3 is clamped.
+  RLGUARD_INLINE static double usual_gap(const Params& params) {
+    return params.kind == kK3 ? params.clamp : kInfinity;
+  }
+
   template <class T, class V>
   class On {
    public:
@@ -29,7 +34,7 @@ struct Kl {
           straight_through_(params.straight_through),
           has_cap_(params.cap < kInfinity),
           cap_(params.cap),
-          limit_(params.kind == kK3 ? params.clamp : kInfinity) {}
+          limit_(usual_gap(params)) {}
 
     template <class At>
     RLGUARD_INLINE MaskOf<V> is_clamped(At& at) const {
@@ -38,7 +43,8 @@ struct Kl {
 
     template <class At>
     RLGUARD_INLINE Array<V, 1> terms(At& at) const {
-      return {within(estimate(at, V(kLift)), cap_ * V(kLift))};
+      const V lifted = estimate(at, V(kLift));
+      return {has_cap_ ? within(lifted, cap_ * V(kLift)) : lifted};
     }
 
     template <class At>
@@ -65,7 +71,8 @@ struct Kl {
    private:
     template <class At>
     RLGUARD_INLINE Exponential<T, V> k3(At& at) const {
-      return normal_exponential<T>(within(at[1] - at[0], limit_));
+      const V y = at[1] - at[0];
+      return Exponential<T, V>(kIsUsual<At> ? y : within(y, limit_));
     }
 
     template <class At>
@@ -88,7 +95,7 @@ struct Kl {
       V slope = kind_ == kK2 ? x : V(1);
       if (kind_ == kAbs) slope = one_if<V>(x > V(0)) - one_if<V>(x < V(0));
       if (kind_ == kK3) slope = -k3(at).minus_one();
-      return only(!is_clamped(at), has_cap_ ? only(!is_capped(at), slope) : slope);
+      return unless_clamped(*this, at, has_cap_ ? only(!is_capped(at), slope) : slope);
     }
 
     Kind kind_;
@@ -112,11 +119,6 @@ struct ValueError {
   class On {
    public:
     RLGUARD_INLINE explicit On(const Params& params) : clip_(params.clip) {}
-
-    template <class At>
-    RLGUARD_INLINE MaskOf<V> is_clamped(At& /*at*/) const {
-      return V(0) > V(0);
-    }
 
     template <class At>
     RLGUARD_INLINE Array<V, 2> terms(At& at) const {
@@ -181,11 +183,6 @@ struct Identity {
   template <class T, class V>
   struct On {
     RLGUARD_INLINE explicit On(const Params& /*params*/) {}
-
-    template <class At>
-    RLGUARD_INLINE MaskOf<V> is_clamped(At& /*at*/) const {
-      return V(0) > V(0);
-    }
 
     template <class At>
     RLGUARD_INLINE Array<V, 1> terms(At& at) const {

@@ -12,7 +12,9 @@ struct Ppo : PolicyObjective {
 
    public:
     RLGUARD_INLINE explicit On(const Params& params)
-        : Ratio<T, V>(params), dual_clip_(params.dual_clip) {}
+        : Ratio<T, V>(params),
+          dual_clip_(params.dual_clip),
+          has_dual_clip_(params.dual_clip < kInfinity) {}
 
     template <class At>
     RLGUARD_INLINE Array<V, kTerms> terms(At& at) const {
@@ -20,8 +22,8 @@ struct Ppo : PolicyObjective {
       const V clipped = clip(at, t);
       // Negative where the usual clip acts, and positive where the dual clip does.
       const V side = t.cost * (t.ratio - clipped);
-      return {t.weighted_cost * clipped, one_if<V>(side < V(0)), one_if<V>(side > V(0)),
-              -this->log_ratio(at)};
+      return {t.weighted_cost * clipped, one_if<V>(side < V(0)),
+              has_dual_clip_ ? one_if<V>(side > V(0)) : V(0), -this->log_ratio(at)};
     }
 
     template <class At>
@@ -34,12 +36,13 @@ struct Ppo : PolicyObjective {
     template <class At>
     RLGUARD_INLINE V slope(At& at) const {
       const auto t = this->token(at);
-      return only(passes(at, t), t.weighted_cost * t.ratio);
+      return unless_clamped(*this, at, t.weighted_cost * only(clip(at, t) == t.ratio, t.ratio));
     }
 
     template <class At>
     RLGUARD_INLINE Scaled<V> exact_slope(At& at) const {
-      return only(passes(at, this->token(at)), exact_term(at, 0));
+      const Token t = this->token(at);
+      return only(clip(at, t) == t.ratio && !this->is_clamped(at), exact_term(at, 0));
     }
 
    private:
@@ -49,12 +52,8 @@ struct Ppo : PolicyObjective {
       return clamp(t.ratio, only(negative, this->low), select(negative, dual_clip_, this->high));
     }
 
-    template <class At>
-    RLGUARD_INLINE MaskOf<V> passes(At& at, const Token& t) const {
-      return clip(at, t) == t.ratio && this->log_ratio(at) == at[0] - at[1];
-    }
-
     V dual_clip_;
+    bool has_dual_clip_;
   };
 };
 
@@ -133,8 +132,8 @@ struct Sapo : PolicyObjective {
     RLGUARD_INLINE V slope(At& at) const {
       const Token t = this->token(at);
       const Gate g = gate(at, t);
-      const V plain = only(!this->is_clamped(at), t.weighted_cost * (t.ratio * g.decay * g.bell()));
-      return select(g.exponent < V(-Ratio<T, V>::kPlainRange), V(kNan), plain);
+      const V plain = unless_clamped(*this, at, t.weighted_cost * (t.ratio * g.decay * g.bell()));
+      return select(g.exponent < V(-kPlainRange), V(kNan), plain);
     }
 
     template <class At>

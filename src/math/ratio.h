@@ -5,6 +5,9 @@
 
 namespace rlguard::math {
 
+/// Beyond e to this power, kLift no longer keeps a product from underflowing.
+inline constexpr double kPlainRange = 22;
+
 /// Inputs: log_probs, old_log_probs, advantages, weights.
 /// Terms: the loss, pg_clipfrac, pg_clipfrac_lower, ppo_kl.
 struct PolicyObjective {
@@ -20,6 +23,8 @@ struct PolicyObjective {
     double tau_pos, tau_neg;
     bool weighted;
   };
+
+  static double usual_gap(const Params& params) { return min(params.clamp, kPlainRange); }
 };
 
 /// -A * w, exactly.
@@ -31,9 +36,6 @@ RLGUARD_INLINE auto exact_cost(At& at) {
 template <class T, class V>
 class Ratio {
  public:
-  /// Beyond e to this power, kLift no longer keeps a product from underflowing.
-  static constexpr double kPlainRange = 22;
-
   RLGUARD_INLINE explicit Ratio(const PolicyObjective::Params& params)
       : low(1 - params.clip_low),
         high(1 + params.clip_high),
@@ -53,7 +55,7 @@ class Ratio {
 
   template <class At>
   RLGUARD_INLINE V log_ratio(At& at) const {
-    return within(at[0] - at[1], limit_);
+    return kIsUsual<At> ? at[0] - at[1] : within(at[0] - at[1], limit_);
   }
 
   template <class At>
@@ -66,7 +68,7 @@ class Ratio {
     const V cost = at[2] * V(-kLift);
     V weighted_cost = cost * at[3];
     V exponent = log_ratio(at);
-    if (leaves_plain_range_) {
+    if (!kIsUsual<At> && leaves_plain_range_) {
       weighted_cost = select(abs(exponent) > V(kPlainRange), V(kNan), weighted_cost);
       exponent = within(exponent, V(kNormalExponent<T>));
     }

@@ -43,7 +43,7 @@ struct CorrectionParams : DriftParams {
 
   template <class T, class V>
   RLGUARD_INLINE static Array<V, kStatistics> statistics(V y) {
-    return {-y, V(0.5) * y * y, normal_exponential<T>(y).remainder()};
+    return {-y, V(0.5) * y * y, Exponential<T, V>(y).remainder()};
   }
 };
 

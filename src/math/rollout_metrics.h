@@ -86,7 +86,7 @@ struct RolloutMetrics : Formula {
     });
     run.each([&](auto& at) {
       const V y = at[0] - at[1];
-      const auto e = normal_exponential<typename Run::Real>(within(y, limit));
+      const Exponential<typename Run::Real, V> e(within(y, limit));
       at.clamped(abs(y) > limit);
       at.add(sum, y);
       at.add(k3, e.remainder());
@@ -119,7 +119,7 @@ struct RolloutMetrics : Formula {
             value_of(gap),
             value_of(gap),
             exp(within(value_of(gap), limit)),
-            Exponential<T, W>(twice_sum, exp(twice_sum)).minus_one(),
+            Exponential<T, W>(twice_sum).minus_one(),
             one_if<W>(row.tokens.catastrophic > W(0))};
   }
 

@@ -36,9 +36,10 @@ struct Gspo : PolicyObjective {
     return exact_cost(at);
   }
 
-  template <class V, class At>
-  RLGUARD_INLINE static MaskOf<V> token_passes(const Params& /*params*/, At& /*at*/) {
-    return V(0) == V(0);
+  /// `x`, or 0 if the token's own clip stops its gradient.
+  template <class At, class V>
+  RLGUARD_INLINE static V if_passes(const Params& /*params*/, At& /*at*/, V x) {
+    return x;
   }
 
   template <class Run, class V = typename Run::Lanes>
@@ -59,16 +60,6 @@ struct Gspo : PolicyObjective {
             BigSum<V>{positives, zero},
             BigSum<V>{negatives, zero},
             BigSum<V>{zero, zero}};
-  }
-
-  /// Those that the factors depend on.
-  template <class Run, class V = typename Run::Lanes>
-  RLGUARD_INLINE static RowSums<V> factor_sums(const Params& /*params*/, Run& run) {
-    V d(0);
-    run.each([&](auto& at) { at.add(d, at[0] - at[1]); });
-    auto sums = from_fields<RowSums<V>>([](int) { return V(0); });
-    sums[0] = difference_sum(run, d);
-    return sums;
   }
 
   template <class T, class W>
@@ -111,10 +102,12 @@ struct Gmpo : PolicyObjective {
     return scaled(std::remove_cvref_t<decltype(at[2])>(1));
   }
 
-  template <class V, class At>
-  RLGUARD_INLINE static MaskOf<V> token_passes(const Params& params, At& at) {
+  template <class At, class V>
+  RLGUARD_INLINE static V if_passes(const Params& params, At& at, V x) {
     const V d = at[0] - at[1];
-    return (at[2] > V(0) && d <= V(params.clip_high)) || (at[2] < V(0) && d >= V(-params.clip_low));
+    return only(
+        (at[2] > V(0) && d <= V(params.clip_high)) || (at[2] < V(0) && d >= V(-params.clip_low)),
+        x);
   }
 
   template <class Run, class V = typename Run::Lanes>
@@ -147,11 +140,6 @@ struct Gmpo : PolicyObjective {
             BigSum<V>{negatives, zero}};
   }
 
-  template <class Run>
-  RLGUARD_INLINE static auto factor_sums(const Params& params, Run& run) {
-    return sums(params, run);
-  }
-
   template <class T, class W>
   RLGUARD_INLINE static RowFactors<W> factors(const Params& params, const RowSums<W>& sums,
                                               W used) {
@@ -177,12 +165,44 @@ constexpr Domain sequence_domain(int k) {
   return k < 3 ? Domain::kFinite : Domain::kUnchecked;
 }
 
-/// The reduced loss and the metrics, as TokenLoss gives them.
+/// What a token's coefficient is multiplied by.
+template <class V>
+struct Factor {
+  Scaled<V> exact;
+  V plain;  ///< Through `unlifted`.
+  RLGUARD_FIELDS(exact, plain);
+
+  RLGUARD_INLINE static Factor of(const Scaled<V>& exact) {
+    const V value = value_of(exact);
+    return {exact, select(abs(exact.mantissa) > V(0) && value == V(0), V(kNan), unlifted(value))};
+  }
+};
+
+template <class S>
+struct BySign {
+  S positive, negative;
+  RLGUARD_FIELDS(positive, negative);
+
+  template <class V>
+  RLGUARD_INLINE S of(V advantage) const {
+    return select_fields<V>(advantage < V(0), negative, positive);
+  }
+};
+
+/// The loss and the metrics, as TokenLoss gives them.
 template <class Objective>
 struct SequenceLoss : ReducedLoss<Objective> {
+  static constexpr int kOutputs = 1;
   using Params = LossParams<Objective>;
   template <class V>
   using State = RowSums<V>;
+  static constexpr int kSavedPlanFields = 4;
+  template <class V>
+  struct Plan {
+    BySign<Scaled<V>> of_slope;  ///< Saved for the gradient; 0 where none passes.
+    BySign<Factor<V>> of_loss;
+    RLGUARD_FIELDS(of_slope, of_loss);
+  };
 
   static constexpr Domain domain(int k) { return sequence_domain<Objective>(k); }
 
@@ -202,81 +222,72 @@ struct SequenceLoss : ReducedLoss<Objective> {
                                     BigSum<W>{-sums[0].mantissa, sums[0].exponent}};
     return ReducedLoss<Objective>::template pool<T>(params, terms, counts);
   }
+
+  template <class T, class W>
+  RLGUARD_INLINE static Plan<W> plan_row(const Params& params, const RowSums<W>& sums, W used) {
+    const RowFactors<W> row = Objective::template factors<T>(params.objective, sums, used);
+    return {{only(row.positive_passes, row.positive), only(row.negative_passes, row.negative)},
+            {Factor<W>::of(row.positive), Factor<W>::of(row.negative)}};
+  }
+
+  template <class Run, class V>
+  RLGUARD_INLINE static void map(const Params& /*params*/, const Plan<V>& plan, Run& run) {
+    const auto plain = [&](auto& at) {
+      return Objective::coefficient(at) * plan.of_loss.of(at[2]).plain;
+    };
+    put_saturated(run, plain, [&](auto& at) {
+      return Objective::exact_coefficient(at) * plan.of_loss.of(at[2]).exact;
+    });
+  }
 };
 
-/// Each token's gradient, with the operands of TokenLossGradient; or else each token's loss.
+/// Has the operands of TokenLossGradient, and then as row inputs the factors that the loss saved.
 template <class Objective>
-struct SequenceTerms : Formula {
+struct SequenceLossGradient : Formula {
   static constexpr int kInputs = 5;
   static constexpr int kOutputs = 1;
-  static constexpr int kRowInputs = 3;
-  static constexpr bool kWholeRows = true;
-  struct Params : LossParams<Objective> {
-    bool gradient;
-  };
-  template <class V>
-  using State = RowSums<V>;
+  static constexpr int kRowInputs = 7;
+  static constexpr bool kMapsEarly = true;
+  using Params = LossParams<Objective>;
 
   static constexpr Domain domain(int k) { return sequence_domain<Objective>(k); }
 
-  template <class AnyPlan, class Run>
-  RLGUARD_INLINE static auto scan(const Params& params, const AnyPlan& /*plan*/, Run& run) {
-    return Objective::factor_sums(params.objective, run);
-  }
-
-  template <class V>
-  struct Side {
-    Scaled<V> factor;
-    V passes;
-    V plain;  ///< The factor times the scale, through `unlifted`; 0 if nothing passes.
-    RLGUARD_FIELDS(factor, passes, plain);
-  };
   template <class V>
   struct Plan {
-    Side<V> positive, negative;
-    GradientScale<V> scale;
-    RLGUARD_FIELDS(positive, negative, scale);
+    V live;
+    BySign<Scaled<V>> of_slope;
+    BySign<Factor<V>> of_gradient;
+    RLGUARD_FIELDS(live, of_slope, of_gradient);
   };
 
   template <class T, class W>
-  RLGUARD_INLINE static Plan<W> finish(const Params& params, const RowSums<W>& sums,
-                                       Row<SequenceTerms, W>& row) {
-    const RowFactors<W> factors = Objective::template factors<T>(params.objective, sums, row.used);
-    const GradientScale<W> scale = gradient_scale(params.reduction, row.in);
-    const auto side = [&](const Scaled<W>& factor, MaskOf<W> passes) {
-      const Scaled<W> product = factor * scale.exact;
-      const W plain = select(abs(product.mantissa) > W(0) && value_of(product) == W(0), W(kNan),
-                             unlifted(value_of(product)));
-      return Side<W>{factor, one_if<W>(passes), only(passes, plain) + scale.exact.mantissa * W(0)};
+  RLGUARD_INLINE static Plan<W> prepare(const Params& params, const Array<W, kRowInputs>& in) {
+    const GradientScale<W> scale = gradient_scale<W>(params.reduction, {in[0], in[1], in[2]});
+    const Scaled<W> positive{in[3], in[4]}, negative{in[5], in[6]};
+    const auto factor = [&](const Scaled<W>& of_slope) {
+      return Factor<W>::of(only(scale.live > W(0), of_slope * scale.exact));
     };
-    return {side(factors.positive, factors.positive_passes),
-            side(factors.negative, factors.negative_passes), scale};
+    return {scale.live, {positive, negative}, {factor(positive), factor(negative)}};
   }
 
   template <class Run, class V>
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& plan, Run& run) {
-    const V largest(kLargest<typename Run::Real>);
-    const MaskOf<V> live = plan.scale.live > V(0);
-    const auto passes = [&](auto& at) {
-      return Objective::template token_passes<V>(params.objective, at);
-    };
     const auto plain = [&](auto& at) {
       // Without a reduction every token takes the exact path.
       if (params.reduction.per_token) return V(kNan);
-      const V factor = select(at[2] < V(0), plan.negative.plain, plan.positive.plain);
-      return only(live, Objective::coefficient(at) * one_if<V>(passes(at)) * factor);
+      const V coefficient = Objective::if_passes(params.objective, at, Objective::coefficient(at));
+      // The sum turns -0 into the 0 of a masked position.
+      return coefficient * plan.of_gradient.of(at[2]).plain + V(0);
     };
     put_with_care(run, plain, [&](auto& at) {
-      const Side<V> side = select_fields<V>(at[2] < V(0), plan.negative, plan.positive);
-      const Scaled<V> loss = Objective::exact_coefficient(at) * side.factor;
-      const MaskOf<V> saturates = abs(value_of(loss)) > largest;
-      if (!params.gradient) {
-        at.saturated(saturates);
-        return within(value_of(loss), largest);
-      }
-      const Scaled<V> scale =
-          params.reduction.per_token ? scaled(at[4] * one_if<V>(!saturates)) : plan.scale.exact;
-      return only(live, mended(plain(at), only(side.passes > V(0) && passes(at), loss) * scale));
+      Scaled<V> coefficient = Objective::exact_coefficient(at);
+      coefficient.mantissa = Objective::if_passes(params.objective, at, coefficient.mantissa);
+      const V loss = value_of(coefficient * plan.of_slope.of(at[2]));
+      const MaskOf<V> saturates = abs(loss) > V(kLargest<typename Run::Real>);
+      const V incoming = params.reduction.per_token ? at[4] * one_if<V>(!saturates) : V(1);
+      return only(
+          plan.live > V(0),
+          mended(plain(at), coefficient * plan.of_gradient.of(at[2]).exact * scaled(incoming)));
     });
   }
 };

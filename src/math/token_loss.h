@@ -7,9 +7,10 @@
 //   exact_term(at, k)  again through this, which gives it as a Scaled
 //   slope(at)          the loss's derivative in input 0, times kLift; and likewise
 //   exact_slope(at)
-//   is_clamped(at)     whether its log-ratio was clamped
 //
-// `Objective::is_share(k)` says that term k is 0 or 1, and so never needs care.
+// `Objective::is_share(k)` says that term k is 0 or 1, and so never needs care. An objective that
+// clamps a log-ratio also has `is_clamped(at)`, and a `usual_gap(params)` within which that is
+// false.
 #pragma once
 
 #include "math/big_sum.h"
@@ -41,6 +42,19 @@ struct LossParams {
   Reduction reduction;
 };
 
+template <class Objective>
+concept ClampsLogRatio = requires { &Objective::usual_gap; };
+
+/// `x`, or 0 where the objective clamps the log-ratio.
+template <class On, class At, class V>
+RLGUARD_INLINE V unless_clamped(const On& objective, At& at, V x) {
+  if constexpr (kIsUsual<At>) {
+    return x;
+  } else {
+    return only(!objective.is_clamped(at), x);
+  }
+}
+
 template <class V, int N>
 struct LossTotal {
   Array<BigSum<V>, N> sums;
@@ -59,16 +73,27 @@ RLGUARD_INLINE V mended(V plain, const Scaled<V>& exact) {
   return select(is_finite(plain), plain, value_of(exact));
 }
 
-/// Writes `plain(at)`, and then `careful(at)` instead if any of that was not finite.
+/// Writes `plain(at)`, and then `careful(at)` instead if the sum of that was not finite.
 template <class Run, class Plain, class Careful, class V = typename Run::Lanes>
 RLGUARD_INLINE void put_with_care(Run& run, Plain plain, Careful careful) {
   V probe(0);
   run.each([&](auto& at) {
     const V value = plain(at);
-    at.add(probe, value * V(0));
+    at.add(probe, value);
     at.put(0, value);
   });
-  if (any(is_nan(probe))) run.each_rarely([&](auto& at) { at.put(0, careful(at)); });
+  if (any(!is_finite(probe))) run.each_rarely([&](auto& at) { at.put(0, careful(at)); });
+}
+
+/// Writes `plain(at)`, or where that is not finite `exact(at)`, a Scaled, saturated.
+template <class Run, class Plain, class Exact, class V = typename Run::Lanes>
+RLGUARD_INLINE void put_saturated(Run& run, Plain plain, Exact exact) {
+  const V largest(kLargest<typename Run::Real>);
+  put_with_care(run, plain, [&](auto& at) {
+    const V value = mended(plain(at), exact(at));
+    at.saturated(abs(value) > largest);
+    return within(value, largest);
+  });
 }
 
 /// The base of a loss's forward formula. Row input: the given denominator.
@@ -122,6 +147,12 @@ struct TokenLoss : ReducedLoss<Objective> {
   static constexpr bool kMapsEarly = true;
   using Params = LossParams<Objective>;
 
+  static double usual_gap(const Params& params)
+    requires ClampsLogRatio<Objective>
+  {
+    return Objective::usual_gap(params.objective);
+  }
+
   template <class V>
   using State = Array<BigSum<V>, kTerms>;
   template <class V>
@@ -131,9 +162,10 @@ struct TokenLoss : ReducedLoss<Objective> {
   RLGUARD_INLINE static State<V> scan(const Params& params, const Plan<V>& /*plan*/, Run& run) {
     const auto objective = typename Objective::template On<typename Run::Real, V>(params.objective);
     auto plain = from_fields<Array<V, kTerms>>([](int) { return V(0); });
-    run.each([&](auto& at) {
+    run.each([&]<class At>(At& at) {
       const Array<V, kTerms> terms = objective.terms(at);
-      at.clamped(objective.is_clamped(at));
+      if constexpr (ClampsLogRatio<Objective> && !kIsUsual<At>)
+        at.clamped(objective.is_clamped(at));
       repeat<kTerms>([&](int k) { at.add(plain[k], terms[k]); });
     });
     plain[0] = plain[0] * V(1 / kLift);
@@ -149,13 +181,9 @@ struct TokenLoss : ReducedLoss<Objective> {
   template <class Run, class V>
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& /*plan*/, Run& run) {
     const auto objective = typename Objective::template On<typename Run::Real, V>(params.objective);
-    const V largest(kLargest<typename Run::Real>);
-    const auto plain = [&](auto& at) { return objective.terms(at)[0] * V(1 / kLift); };
-    put_with_care(run, plain, [&](auto& at) {
-      const V value = mended(plain(at), objective.exact_term(at, 0));
-      at.saturated(abs(value) > largest);
-      return within(value, largest);
-    });
+    put_saturated(
+        run, [&](auto& at) { return objective.terms(at)[0] * V(1 / kLift); },
+        [&](auto& at) { return objective.exact_term(at, 0); });
   }
 };
 
@@ -163,7 +191,7 @@ struct TokenLoss : ReducedLoss<Objective> {
 template <class V>
 struct GradientScale {
   V live;
-  V plain;  ///< Through `unlifted`.
+  V plain;  ///< Through `unlifted`; 0 unless live.
   Scaled<V> exact;
   RLGUARD_FIELDS(live, plain, exact);
 };
@@ -173,8 +201,9 @@ template <class W>
 RLGUARD_INLINE GradientScale<W> gradient_scale(const Reduction& reduction, const Array<W, 3>& in) {
   const W count = reduction.row_means ? in[2] : W(1);
   const W scale = in[0] / (in[1] * count);
-  return {one_if<W>(!(in[1] == W(0)) && in[2] > W(0)),
-          select(scale == W(0) && abs(in[0]) > W(0), W(kNan), unlifted(scale)),
+  const MaskOf<W> live = !(in[1] == W(0)) && in[2] > W(0);
+  return {one_if<W>(live),
+          only(live, select(scale == W(0) && abs(in[0]) > W(0), W(kNan), unlifted(scale))),
           scaled(in[0]) / (scaled(in[1]) * scaled(count))};
 }
 
@@ -192,6 +221,12 @@ struct TokenLossGradient : Formula {
     return k < Objective::kInputs ? Domain::kFinite : Domain::kUnchecked;
   }
 
+  static double usual_gap(const Params& params)
+    requires ClampsLogRatio<Objective>
+  {
+    return Objective::usual_gap(params.objective);
+  }
+
   template <class V>
   using Plan = GradientScale<V>;
 
@@ -205,20 +240,20 @@ struct TokenLossGradient : Formula {
     const auto objective = typename Objective::template On<typename Run::Real, V>(params.objective);
     const MaskOf<V> live = plan.live > V(0);
     const auto put = [&](auto plain, auto exact_scale) {
-      put_with_care(
-          run, [&](auto& at) { return only(live, plain(at)); },
-          [&](auto& at) {
-            return only(live, mended(plain(at), objective.exact_slope(at) * exact_scale(at)));
-          });
+      put_with_care(run, plain, [&](auto& at) {
+        return only(live, mended(plain(at), objective.exact_slope(at) * exact_scale(at)));
+      });
     };
     if (!params.reduction.per_token) {
-      return put([&](auto& at) { return objective.slope(at) * plan.plain; },
+      // The sum turns -0 into the 0 of a masked position.
+      return put([&](auto& at) { return objective.slope(at) * plan.plain + V(0); },
                  [&](auto& /*at*/) { return plan.exact; });
     }
     // A saturated loss has no gradient; the zero is NaN wherever it may have been.
     put(
         [&](auto& at) {
-          return objective.slope(at) * unlifted(at[kInputs - 1]) + objective.terms(at)[0] * V(0);
+          return only(live, objective.slope(at) * unlifted(at[kInputs - 1]) +
+                                objective.terms(at)[0] * V(0));
         },
         [&](auto& at) {
           const V loss = mended(objective.terms(at)[0] * V(1 / kLift), objective.exact_term(at, 0));

@@ -48,9 +48,11 @@ std::string culprit_text(const Label& label, int64_t key) {
   const int64_t argument = key % Culprit::kPerIndex / Culprit::kPerArgument;
   const char* faults[Culprit::kPerArgument] = {"", "nan", "inf", "-inf", "out of domain",
                                                "", "",    ""};
-  return fmt::format("{}{} is {}", name_in(label, argument + 1),
-                     subscript(label, argument, key / Culprit::kPerIndex),
-                     faults[key % Culprit::kPerArgument]);
+  const int64_t index = key / Culprit::kPerIndex;
+  const std::string element = argument == Culprit::kOffsets ? fmt::format("offsets[{}]", index)
+                                                            : name_in(label, argument + 1) +
+                                                                  subscript(label, argument, index);
+  return fmt::format("{} is {}", element, faults[key % Culprit::kPerArgument]);
 }
 
 }  // namespace

@@ -62,7 +62,8 @@ ScopedBackend::ScopedBackend(const kernels::Backend* backend)
 ScopedBackend::~ScopedBackend() { innermost = outer_; }
 
 bool reads_without_waiting(const at::Tensor& tensor) {
-  return tensor.is_cpu() && innermost == nullptr;
+  const kernels::Backend* backend = backend_for(tensor);
+  return backend != nullptr && backend->on_host;
 }
 
 at::Tensor run_formula(FormulaInfo formula, const Job& job, const void* params) {
@@ -91,8 +92,6 @@ at::Tensor run_formula(FormulaInfo formula, const Job& job, const void* params) 
     portable::run(formula.index, job, params, launch.label, health);
   }
 
-  if (health.defined() && job.earlier_health.defined())
-    health = add_healths(job.earlier_health, health);
   if (job.guard.raises && health[kernels::kBad].item<int64_t>() > 0) {
     throw NonFiniteError(describe(health));
   }

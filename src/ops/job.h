@@ -53,16 +53,16 @@ struct Job {
   at::Tensor valid;
   c10::SmallVector<Input, kernels::kMaxRowInputs> row_inputs;
   c10::SmallVector<at::Tensor, 6> row_outputs;
+  c10::SmallVector<at::Tensor, kernels::kMaxSavedPlanFields> saved_plans;
   at::Tensor row_kept;
   at::Tensor row_used;
   at::Tensor pool_used;
   /// For ragged rows of 1-dimensional data; see kernels::Geometry.
   at::Tensor offsets;
   at::Tensor order;
+  bool doubts_offsets = false;
   /// If `inputs[0]` is a reshaped argument, the argument: culprits are named by its indices.
   at::Tensor shown;
-  /// What was found before the formula runs; its health is added to this.
-  at::Tensor earlier_health;
 
   const at::Tensor& data() const { return inputs[0].tensor; }
   int64_t row_dim() const { return dim >= 0 ? dim : std::max<int64_t>(data().dim() - 1, 0); }

@@ -42,11 +42,14 @@ Tensors policy_loss(const Call& call) {
     case Kind::kSapo:
       return job.by_token<math::Sapo>(params);
     case Kind::kGspo:
-      return job.by_sequence<math::Gspo>(params);
+      return job.only_screens(2).by_sequence<math::Gspo>(params);
     case Kind::kGmpo:
       return job.by_sequence<math::Gmpo>(params);
+    case Kind::kCispo:
+      return job.by_token<math::Cispo>({params, false});
     default:
-      return job.by_token<math::Cispo>({params, kind == Kind::kReinforce});
+      if (job.reduces()) job.only_screens(2);
+      return job.by_token<math::Cispo>({params, true});
   }
 }
 
@@ -75,6 +78,7 @@ Tensors value_loss(const Call& call) {
 
 Tensors aggregate(const Call& call) {
   return LossJob(call, {call.tensor("x", Kinds::kNumeric)}, kTokenMean)
+      .only_screens(1)
       .by_token<math::Identity>({});
 }
 
@@ -86,9 +90,9 @@ Operator loss(const char* name, const std::string& leading, const std::string& t
               "str? reduction=None, float? denominator=None, Tensor? denominator_tensor=None, " +
               trailing + "str on_nonfinite='skip'" + offsets_argument(),
           "(Tensor value, Tensor valid, Tensor metrics, Tensor health, Tensor divisor, Tensor "
-          "row_counts)",
+          "row_counts, Tensor row_factors)",
           kernel,
-          {.kernel = kernel, .saved = 2}};
+          {.kernel = kernel, .saved = 4}};
 }
 
 }  // namespace

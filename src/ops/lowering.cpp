@@ -76,6 +76,7 @@ class Lowering {
     if (job_.offsets.defined()) {
       geometry.rows = geometry.row_sizes[0] = job_.offsets.numel() - 1;
       geometry.offsets = job_.offsets.const_data_ptr<int64_t>();
+      geometry.doubts_offsets = job_.doubts_offsets;
       if (job_.order.defined()) geometry.order = job_.order.const_data_ptr<int64_t>();
       return true;
     }
@@ -160,6 +161,7 @@ bool lower(const Job& job, kernels::Launch& launch) {
   add_inputs(job.row_inputs, finished, launch.row_inputs);
   add_outputs(job.outputs, kPosition, launch.outputs);
   add_outputs(job.row_outputs, finished, launch.row_outputs);
+  add_outputs(job.saved_plans, kRow, launch.saved_plans);
   lowering.add(job.mask, kPosition, kRead, launch.mask);
   lowering.add(job.valid, kPosition, kWrite, launch.valid);
   lowering.add(job.row_kept, kRow, kWrite, launch.row_kept);

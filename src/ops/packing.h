@@ -7,9 +7,8 @@ namespace rlguard::ops {
 
 inline std::string offsets_argument() { return ", Tensor? offsets=None"; }
 
-/// The job with the call's offsets, if it has any. Offsets that a kernel sees are always in order
-/// and in range: bad ones are refused, or where that would wait for a device, replaced and
-/// reported.
+/// The job with the call's offsets, if it has any. Bad ones are refused, unless looking would wait
+/// for a device.
 Job packed(const Call& call, Job job);
 
 }  // namespace rlguard::ops

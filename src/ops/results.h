@@ -37,11 +37,15 @@ inline at::Tensor per_position(const at::Tensor& data, at::ScalarType dtype) {
   return new_tensor(data, data.sym_sizes(), dtype);
 }
 
-inline at::Tensor per_row(const Job& job, at::ScalarType dtype) {
-  if (job.offsets.defined()) return new_tensor(job.data(), {job.offsets.sym_numel() - 1}, dtype);
+inline c10::SymDimVector row_sizes(const Job& job) {
+  if (job.offsets.defined()) return {job.offsets.sym_numel() - 1};
   c10::SymDimVector sizes(job.data().sym_sizes());
   if (!sizes.empty()) sizes.erase(sizes.begin() + job.row_dim());
-  return new_tensor(job.data(), sizes, dtype);
+  return sizes;
+}
+
+inline at::Tensor per_row(const Job& job, at::ScalarType dtype) {
+  return new_tensor(job.data(), row_sizes(job), dtype);
 }
 
 /// Room for a row output.

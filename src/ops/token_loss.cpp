@@ -56,7 +56,17 @@ bool LossJob::needs_row_counts() const {
   return reduction_.row_means || job_.guard.policy == math::Policy::kSkipRow;
 }
 
-Tensors LossJob::add_results(int metrics) {
+LossJob& LossJob::only_screens(int count) {
+  if (!call_.is_backward() || !reads_without_waiting(job_.data()) ||
+      saved(kHealth)[kernels::kBad].item<int64_t>() > 0) {
+    return *this;
+  }
+  const at::Tensor zeros = job_.data().new_zeros({}).expand(job_.data().sizes());
+  for (int k = 0; k < count; ++k) job_.inputs[k].tensor = zeros;
+  return *this;
+}
+
+Tensors LossJob::add_results(int metrics, int row_factors) {
   job_.row_inputs = {read_denominator()};
   const at::Tensor& data = job_.data();
   const at::ScalarType dtype = compute_dtype(job_);
@@ -68,34 +78,30 @@ Tensors LossJob::add_results(int metrics) {
     job_.outputs = {value};
     job_.valid = per_position(data, at::kBool);
   }
-  job_.by_position = !reduction_.row_means && reduction_.divisor != Reduction::kRows;
+  job_.by_position =
+      row_factors == 0 && !reduction_.row_means && reduction_.divisor != Reduction::kRows;
   if (needs_row_counts()) job_.row_used = per_row(job_, dtype);
   job_.row_outputs = {per_token ? at::Tensor() : value, divisor};
   const at::Tensor means = add_metrics(job_, metrics);
-  return {value, job_.valid, means, {}, divisor, job_.row_used};
+  at::Tensor factors;
+  if (row_factors > 0) {
+    c10::SymDimVector sizes = row_sizes(job_);
+    sizes.insert(sizes.begin(), row_factors);
+    factors = new_tensor(data, sizes, dtype);
+    for (int k = 0; k < row_factors; ++k) job_.saved_plans.push_back(factors[k]);
+  }
+  return {value, job_.valid, means, {}, divisor, job_.row_used, factors};
 }
 
-Job LossJob::split_off_terms() {
-  Job terms{.guard = job_.guard,
-            .float64 = job_.float64,
-            .mask = job_.mask,
-            .inputs = job_.inputs,
-            .outputs = std::exchange(job_.outputs, {}),
-            .valid = std::exchange(job_.valid, {}),
-            .row_inputs = {constant(1), constant(1), constant(1)},
-            .offsets = job_.offsets};
-  terms.inputs.push_back(constant(1));
-  return terms;
-}
-
-void LossJob::add_incoming_gradient() {
+void LossJob::add_incoming_gradient(int row_factors) {
   const bool per_token = reduction_.per_token;
   job_.pooled = false;
-  job_.by_position = !needs_row_counts();
+  job_.by_position = row_factors == 0 && !needs_row_counts();
   job_.inputs.push_back(per_token ? call_.gradient(0) : constant(1));
   job_.row_inputs = {per_token ? constant(1) : call_.gradient(0),
-                     per_token ? constant(1) : Input{call_.saved(0)},
-                     needs_row_counts() ? Input{call_.saved(1)} : constant(1)};
+                     per_token ? constant(1) : Input{saved(kDivisor)},
+                     needs_row_counts() ? Input{saved(kRowCounts)} : constant(1)};
+  for (int k = 0; k < row_factors; ++k) job_.row_inputs.push_back({saved(kRowFactors)[k]});
   // The row counts already say which rows were dropped, so one pass is enough.
   if (job_.guard.policy == math::Policy::kSkipRow) job_.guard.policy = math::Policy::kSkip;
 }

@@ -13,45 +13,39 @@ class LossJob {
 
   template <class Objective>
   Tensors by_token(const typename Objective::Params& params) {
-    if (call_.is_backward()) {
-      add_incoming_gradient();
-      return run_gradient<math::TokenLossGradient<Objective>>(
-          job_, {params, reduction_}, {call_.gradient_for(0, job_.inputs[0])});
-    }
-    Tensors results = add_results(Objective::kTerms - 1);
-    results[kHealth] = run<math::TokenLoss<Objective>>(job_, {params, reduction_});
-    return results;
+    return run_loss<math::TokenLoss<Objective>, math::TokenLossGradient<Objective>>(params);
   }
 
   template <class Objective>
   Tensors by_sequence(const typename Objective::Params& params) {
-    using Terms = math::SequenceTerms<Objective>;
+    return run_loss<math::SequenceLoss<Objective>, math::SequenceLossGradient<Objective>>(params);
+  }
+
+  bool reduces() const { return !reduction_.per_token; }
+
+  /// Says that the gradient reads the first `count` inputs only to see which positions were bad.
+  LossJob& only_screens(int count);
+
+ private:
+  enum Result : uint8_t { kValue, kValid, kMetrics, kHealth, kDivisor, kRowCounts, kRowFactors };
+
+  template <class Loss, class Gradient>
+  Tensors run_loss(const decltype(Loss::Params::objective)& objective) {
     if (call_.is_backward()) {
-      add_incoming_gradient();
-      job_.by_position = false;
-      return run_gradient<Terms>(job_, {{params, reduction_}, true},
-                                 {call_.gradient_for(0, job_.inputs[0])});
+      add_incoming_gradient(Loss::kSavedPlanFields);
+      return run_gradient<Gradient>(job_, {objective, reduction_},
+                                    {call_.gradient_for(0, job_.inputs[0])});
     }
-    Tensors results = add_results(Objective::kTerms - 1);
-    job_.by_position = false;
-    const Job terms = split_off_terms();
-    results[kHealth] = run<math::SequenceLoss<Objective>>(job_, {params, reduction_});
-    if (reduction_.per_token) {
-      const at::Tensor health = run<Terms>(terms, {{params, reduction_}, false});
-      results[kHealth][kernels::kSaturated].add_(health[kernels::kSaturated]);
-    }
+    Tensors results = add_results(Loss::kTerms - 1, Loss::kSavedPlanFields);
+    results[kHealth] = run<Loss>(job_, {objective, reduction_});
     return results;
   }
 
- private:
-  static constexpr int kHealth = 3;  ///< Among the results.
-
+  at::Tensor saved(Result result) const { return call_.saved(result - kHealth); }
   Input read_denominator();
-  /// Moves the per-token outputs to a job of their own, which is not pooled.
-  Job split_off_terms();
   bool needs_row_counts() const;
-  Tensors add_results(int metrics);
-  void add_incoming_gradient();
+  Tensors add_results(int metrics, int row_factors);
+  void add_incoming_gradient(int row_factors);
 
   const Call& call_;
   math::Reduction reduction_;

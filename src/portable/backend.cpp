@@ -55,7 +55,14 @@ void run_as(const ops::Job& job, const typename F::Params& params, const int64_t
     const auto verdict = math::conclude<F, T>(params, job.guard.policy, record, flawed, in);
     for (int k = 0; k < F::kRowOutputs; ++k) run.write_row_output(k, verdict.row.out[k]);
     run.report(verdict.row.saturated, verdict.row.fault, F::kCountsRows);
-    if (!F::kMapsEarly || !job.pooled) {
+    if constexpr (math::kPlansRows<F>) {
+      plan = math::plan_pooled_row<F, T>(params, rows);
+      const auto poison = math::poison_of<Lanes>(job.guard.policy, run.flawed());
+      run.poison(poison);
+      math::for_fields(math::saved_plan<F>(plan, poison), [&](int k, const Lanes& x) {
+        job.saved_plans[k].copy_(run.list(x).tensor.view_as(job.saved_plans[k]));
+      });
+    } else if (!F::kMapsEarly || !job.pooled) {
       plan = verdict.plan;
       run.poison(verdict.poison);
     }
@@ -74,17 +81,13 @@ void run_formula(const ops::Job& job, const void* params, const int64_t* label,
               : run_as<F, float>(job, typed, label, health);
 }
 
-template <class... Formulas>
-constexpr auto table_of(kernels::FormulaList<Formulas...> /*catalog*/) {
-  return std::array{run_formula<Formulas>...};
-}
+constexpr auto kFormulas = kernels::Catalog::table([]<class F> { return run_formula<F>; });
 
 }  // namespace
 
 void run(int formula, const ops::Job& job, const void* params, const int64_t* label,
          const at::Tensor& health) {
-  static constexpr auto kTable = table_of(kernels::Catalog());
-  kTable[formula](job, params, label, health);
+  kFormulas[formula](job, params, label, health);
 }
 
 }  // namespace rlguard::portable

@@ -1,5 +1,6 @@
 #include "portable/batch.h"
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/stack.h>
 
@@ -12,14 +13,20 @@ Batch::Batch(const ops::Job& job, math::Domain (*domain)(int), double bad_fill)
     : job_(job),
       dtype_(job.float64 ? at::kDouble : at::kFloat),
       constants_(job.data().options().dtype(dtype_)),
-      layout_(Layout::of(job)),
+
       poison_(0.0) {
   const auto longs = job.data().options().dtype(at::kLong);
   words_.assign(kernels::kLabel, at::scalar_tensor(0, longs));
   words_[kernels::kCulprit] = at::scalar_tensor(Culprit::kNone, longs);
 
-  const LaneMask kept{
-      layout_->positions(job.mask.defined() ? job.mask.ne(0) : Lanes(0.0).tensor.eq(0))};
+  const at::Tensor bad_offsets = find_bad_offsets(job);
+  layout_ = Layout::of(job, bad_offsets);
+  LaneMask kept{layout_->positions(job.mask.defined() ? job.mask.ne(0) : Lanes(0.0).tensor.eq(0))};
+  if (bad_offsets.defined()) {
+    kept = kept && !LaneMask{bad_offsets.any()};
+    blame(bad_offsets.mul(int64_t{math::kOutOfDomain}), at::scalar_tensor(Culprit::kOffsets, longs),
+          at::arange(bad_offsets.numel(), longs));
+  }
   used_ = kept;
   for (const ops::Input& input : job.inputs) {
     const auto k = static_cast<int>(inputs_.size());

@@ -56,6 +56,7 @@ Lanes min(const Lanes& a, const Lanes& b) { return a.tensor.minimum(b.tensor); }
 Lanes max(const Lanes& a, const Lanes& b) { return a.tensor.maximum(b.tensor); }
 Lanes abs(const Lanes& x) { return x.tensor.abs(); }
 Lanes sqrt(const Lanes& x) { return x.tensor.sqrt(); }
+Lanes nearest_integer(const Lanes& x) { return x.tensor.round(); }
 Lanes exp(const Lanes& x) { return x.tensor.exp(); }
 Lanes log(const Lanes& x) { return x.tensor.log(); }
 

@@ -50,6 +50,7 @@ Lanes min(const Lanes& a, const Lanes& b);
 Lanes max(const Lanes& a, const Lanes& b);
 Lanes abs(const Lanes& x);
 Lanes sqrt(const Lanes& x);
+Lanes nearest_integer(const Lanes& x);
 Lanes exp(const Lanes& x);
 inline Lanes exp_normal(const Lanes& x) { return exp(x); }
 Lanes log(const Lanes& x);

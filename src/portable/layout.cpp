@@ -97,11 +97,11 @@ class DenseLayout final : public Layout {
 /// Rows of any lengths, end to end; a row's values are repeated at each of its positions.
 class RaggedLayout final : public Layout {
  public:
-  explicit RaggedLayout(const ops::Job& job)
+  RaggedLayout(const ops::Job& job, const at::Tensor& offsets)
       : order_(job.order.defined() ? job.order
                                    : at::arange(job.data().numel(), job.offsets.options())),
-        begins_(job.offsets.slice(0, 0, -1)),
-        ends_(job.offsets.slice(0, 1)),
+        begins_(offsets.slice(0, 0, -1)),
+        ends_(offsets.slice(0, 1)),
         count_(job.data().numel()),
         has_spare_rows_(job.order.defined()) {
     const at::Tensor position = at::arange(count_, order_.options());
@@ -168,9 +168,22 @@ class RaggedLayout final : public Layout {
 
 }  // namespace
 
-std::unique_ptr<Layout> Layout::of(const ops::Job& job) {
-  if (job.offsets.defined()) return std::make_unique<RaggedLayout>(job);
-  return std::make_unique<DenseLayout>(job);
+std::unique_ptr<Layout> Layout::of(const ops::Job& job, const at::Tensor& bad_offsets) {
+  if (!job.offsets.defined()) return std::make_unique<DenseLayout>(job);
+  if (!bad_offsets.defined()) return std::make_unique<RaggedLayout>(job, job.offsets);
+  const at::Tensor safe = job.offsets.masked_fill(bad_offsets.any(), job.data().numel());
+  safe[0].zero_();
+  return std::make_unique<RaggedLayout>(job, safe);
+}
+
+at::Tensor find_bad_offsets(const ops::Job& job) {
+  if (!job.doubts_offsets) return {};
+  const at::Tensor& given = job.offsets;
+  const int64_t positions = job.data().numel();
+  const at::Tensor good = given.ge(given.roll(1)).logical_and(given.le(positions));
+  good[0].copy_(given[0].eq(0));
+  good[-1].logical_and_(given[-1].eq(positions));
+  return good.logical_not();
 }
 
 }  // namespace rlguard::portable

@@ -9,9 +9,13 @@ namespace rlguard::portable {
 
 enum class Fold : uint8_t { kSum, kMin, kMax };
 
+/// A bool for each offset; undefined unless the job doubts them.
+at::Tensor find_bad_offsets(const ops::Job& job);
+
 class Layout {
  public:
-  static std::unique_ptr<Layout> of(const ops::Job& job);
+  /// If any of `bad_offsets` is true, row 0 has every position.
+  static std::unique_ptr<Layout> of(const ops::Job& job, const at::Tensor& bad_offsets);
   virtual ~Layout() = default;
 
   /// An operand with a value per position, by the rules of ops::Input, at its full size.

@@ -1,4 +1,5 @@
 // A loss is at most two CUDA kernels forward and one backward, whatever its shape and options.
+#include <ATen/ops/arange.h>
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/zeros.h>
 #include <gtest/gtest.h>
@@ -10,37 +11,47 @@
 namespace rlguard::test {
 namespace {
 
-TEST(Launches, ALossIsTwoForwardAndOneBackward) {
+template <class Call>
+void expect_two_and_one(const at::Tensor& zeros, Call loss_of) {
   const ops::ScopedBackend emulated(kernels::cuda_backend());
-  for (const auto& shape : {std::vector<int64_t>{1, 20000}, {2000, 3}, {24, 300}}) {
-    for (const char* reduction : {"token_mean", "seq_mean_token_mean", "none"}) {
-      for (const char* policy : {"skip", "skip_row", "propagate"}) {
-        SCOPED_TRACE(testing::Message() << shape[0] << " rows, " << reduction << ", " << policy);
-        const at::Tensor zeros = at::zeros(shape);
-        const at::Tensor log_probs = at::zeros(shape).requires_grad_();
-        emulator::counters = {};
-        const Loss loss = policy_loss(log_probs, zeros, zeros, {},
-                                      {.reduction = reduction, .on_nonfinite = policy});
-        EXPECT_EQ(emulator::counters.launches, 2);
-        loss.value.backward(at::ones_like(loss.value));
-        EXPECT_EQ(emulator::counters.launches, 3);
+  emulator::counters = {};
+  const Loss loss = loss_of(zeros.clone().requires_grad_());
+  EXPECT_EQ(emulator::counters.launches, 2);
+  loss.value.backward(at::ones_like(loss.value));
+  EXPECT_EQ(emulator::counters.launches, 3);
+}
+
+TEST(Launches, ALossIsTwoForwardAndOneBackward) {
+  for (const auto& shape : {std::vector<int64_t>{1, 20000}, {600, 3}, {24, 300}, {900}}) {
+    const at::Tensor zeros = at::zeros(shape);
+    const Offsets offsets = shape.size() == 1 ? Offsets(at::arange(0, 901, 100)) : std::nullopt;
+    for (const char* kind : {"ppo", "gspo"}) {
+      for (const char* reduction : {"token_mean", "seq_mean_token_mean", "none"}) {
+        for (const char* policy : {"skip", "skip_row", "propagate"}) {
+          SCOPED_TRACE(c10::str(shape[0], " rows, ", kind, ", ", reduction, ", ", policy));
+          expect_two_and_one(zeros, [&](const at::Tensor& x) {
+            return policy_loss(
+                x, zeros, zeros, {},
+                {.kind = kind, .reduction = reduction, .on_nonfinite = policy, .offsets = offsets});
+          });
+        }
       }
     }
   }
 }
 
-TEST(Launches, SoIsEveryOtherReducedLoss) {
-  const ops::ScopedBackend emulated(kernels::cuda_backend());
+TEST(Launches, SoIsEveryOtherLoss) {
   const at::Tensor zeros = at::zeros({2, 9000});
-  const at::Tensor x = at::zeros({2, 9000}).requires_grad_();
-  emulator::counters = {};
-  std::vector<Loss> losses{kl_estimate(x, zeros), value_loss(x, zeros, zeros), aggregate(x)};
-  for (const char* kind : {"gspo", "cispo", "sapo", "gmpo", "reinforce"}) {
-    losses.push_back(policy_loss(x, zeros, zeros, {}, {.kind = kind}));
+  expect_two_and_one(zeros, [&](const at::Tensor& x) { return kl_estimate(x, zeros); });
+  expect_two_and_one(zeros, [&](const at::Tensor& x) { return value_loss(x, zeros, zeros); });
+  expect_two_and_one(zeros, [&](const at::Tensor& x) { return aggregate(x); });
+  for (const char* kind : {"cispo", "sapo", "gmpo", "reinforce"}) {
+    for (const char* reduction : {"token_mean", "none"}) {
+      expect_two_and_one(zeros, [&](const at::Tensor& x) {
+        return policy_loss(x, zeros, zeros, {}, {.kind = kind, .reduction = reduction});
+      });
+    }
   }
-  EXPECT_EQ(emulator::counters.launches, 2 * std::ssize(losses));
-  for (const Loss& loss : losses) loss.value.backward();
-  EXPECT_EQ(emulator::counters.launches, 3 * std::ssize(losses));
 }
 
 }  // namespace

@@ -65,6 +65,21 @@ TEST_P(Faults, AreFoundAnywhereInLongRows) {
   }
 }
 
+// Where all else is kept and ordinary, a kernel may take a faster path.
+TEST_P(Faults, AreFoundInAnyArgumentOfAFullBatch) {
+  const std::vector<std::string> policies = returning_policies();
+  size_t turn = 0;
+  for (size_t a = 0; a < operation().arguments.size(); ++a) {
+    for (const double value : {kNan, kInf, -kInf}) {
+      Call call = call_of({3, 96});
+      call.mask.reset();
+      call.policy = policies[(turn++ + a) % policies.size()];
+      plant(operation(), call, a, 1, static_cast<int64_t>(7 * turn % 96), value);
+      EXPECT_TRUE(is_right(call));
+    }
+  }
+}
+
 TEST_P(Faults, AreOrderedByIndexAndNotByAddress) {
   for (const std::string& policy : returning_policies()) {
     Call call = call_of({3, 5, 9});

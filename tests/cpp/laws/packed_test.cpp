@@ -114,7 +114,7 @@ TEST_P(Packed, NamesACulpritByItsFlatPosition) {
   EXPECT_TRUE(contains(message_of<NonFiniteError>([&] { outcome_of(call); }), culprit));
 }
 
-TEST_P(Packed, BadOffsetsMaskOutTheWholeBatch) {
+TEST_P(Packed, BadOffsetsAreRefusedOrMaskOutTheWholeBatch) {
   const Values lengths = {4, 3, 5};
   Call call = packed(padded_call(lengths, false), lengths);
   for (const Values& offsets : {Values{1, 4, 7, 12},
@@ -125,6 +125,11 @@ TEST_P(Packed, BadOffsetsMaskOutTheWholeBatch) {
     SCOPED_TRACE(testing::PrintToString(offsets));
     call.offsets = from_values(offsets, at::kLong);
     call.policy = "skip";
+    if (subject().on_host()) {
+      EXPECT_TRUE(contains(message_of<c10::ValueError>([&] { outcome_of(call); }),
+                           operation().name + ": offsets must rise from 0"));
+      continue;
+    }
     const Outcome outcome = outcome_of(call);
     const Counts counts = counts_of(outcome.health);
     EXPECT_EQ(counts.used, 0);

@@ -22,6 +22,8 @@ struct Subject {
   std::string skip_reason;
   /// Emulated or sanitized, and so given fewer and smaller shapes.
   bool slow = false;
+
+  bool on_host() const { return backend && *backend != nullptr && (*backend)->on_host; }
 };
 
 inline void PrintTo(const Subject& subject, std::ostream* out) { *out << subject.name; }

@@ -42,6 +42,16 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 
 inline void __syncthreads(int line = __builtin_LINE()) { emulator::barrier(line); }
 
+inline int __syncthreads_or(int vote, int line = __builtin_LINE()) {
+  static int votes;
+  emulator::barrier(line);
+  votes = 0;
+  emulator::barrier(line);
+  votes |= vote;
+  emulator::barrier(line);
+  return votes;
+}
+
 /// The whole warp must take part, whatever the mask says.
 template <class T>
 T __shfl_sync(unsigned /*mask*/, T value, int lane, int line = __builtin_LINE()) {
