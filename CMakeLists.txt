@@ -37,14 +37,18 @@ rlguard_add_part(rlguard ops SOURCES
   src/api/functions.cpp
   src/api/health.cpp
   src/api/step.cpp
+  src/api/vocabulary.cpp
   src/monitor/running_stats.cpp
   src/ops/advantages.cpp
   src/ops/autograd.cpp
   src/ops/call.cpp
   src/ops/densities.cpp
+  src/ops/divergences.cpp
   src/ops/health.cpp
   src/ops/job.cpp
+  src/ops/linear_log_probs.cpp
   src/ops/log_ratio.cpp
+  src/ops/logit_rows.cpp
   src/ops/losses.cpp
   src/ops/lowering.cpp
   src/ops/metric_names.cpp
@@ -53,14 +57,17 @@ rlguard_add_part(rlguard ops SOURCES
   src/ops/registry.cpp
   src/ops/rollout.cpp
   src/ops/running_stats.cpp
+  src/ops/sample.cpp
   src/ops/screen.cpp
   src/ops/services.cpp
   src/ops/statistics.cpp
   src/ops/temperature.cpp
+  src/ops/token_log_probs.cpp
   src/ops/token_loss.cpp
   src/portable/batch.cpp
   src/portable/lanes.cpp
   src/portable/layout.cpp
+  src/portable/sampler.cpp
   OPTIONS $<$<CONFIG:Release>:-O2>)
 target_link_libraries(rlguard_ops PRIVATE rlguard_torch_core rlguard_fmt)
 # Its time goes into ATen calls, so optimising all these templates would only slow the build.

@@ -61,6 +61,8 @@ def run(options: argparse.Namespace) -> None:
         sections.append(tables.sides_table(comparisons))
     if any(comparison.targets for comparison in comparisons):
         sections.append(tables.targets_table(comparisons))
+    if any(comparison.extra_memory for comparison in comparisons):
+        sections.append(tables.memory_table(comparisons))
     if layout_costs:
         sections.append(tables.layouts_table(layout_costs))
     print(*sections, sep="\n\n")

@@ -1,6 +1,7 @@
 """Checks and settings without which a timing would flatter rlguard."""
 
 import ctypes
+import math
 import os
 import re
 import sys
@@ -13,7 +14,7 @@ from torch._inductor.utils import run_and_get_code
 
 MALLOC_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
 TOLERANCE = 1e-4
-LONG_LOOP = 64
+LONG_LOOP = 4096
 
 # The index, bound and stride of a loop in Inductor's C++.
 LOOP = re.compile(r"for\s*\(int64_t x(\d+)=[^;]*;[^;]*\((\d+)L+\);[^;\n]*\((\d+)L+\)\)")
@@ -46,7 +47,7 @@ def check_vectorised(side: str, compiled_call: Callable[[], object]) -> None:
         if index == "0":
             nests.append([])
         nests[-1].append((int(bound), int(stride)))
-    long_nests = [nest for nest in nests if any(bound >= LONG_LOOP for bound, _ in nest)]
+    long_nests = [nest for nest in nests if math.prod(bound for bound, _ in nest) >= LONG_LOOP]
     if not long_nests or any(all(stride == 1 for _, stride in nest) for nest in long_nests):
         raise UnfairError(f"{side} is not vectorised; TORCH_LOGS=output_code shows its code")
 

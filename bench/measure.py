@@ -9,6 +9,7 @@ from torch import Tensor
 
 from data import Data, Layout
 from fairness import check_agreement, check_vectorised
+from memory import peak_bytes
 from operations import VERL, Arguments, Formula, Operation
 from timing import Timer, Timing
 from workloads import Sweep, Workload
@@ -34,6 +35,7 @@ class Comparison:
     name: str
     timings: dict[str, Timing]
     targets: list[Target]
+    extra_memory: dict[str, float]  # Beside the results, as a share of the first input.
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ def _judge(workload: Workload, timings: dict[str, Timing]) -> list[Target]:
     """Only sides that were given the same inputs as rlguard are judged."""
     targets = []
     speedups = dict.fromkeys((COMPILED, REWRITTEN), workload.speedup_over_compile)
-    speedups[VERL] = workload.speedup_over_verl
+    speedups |= {VERL: workload.speedup_over_verl, EAGER: workload.speedup_over_eager}
     for side, least in speedups.items():
         if least is not None and side in timings:
             speedup = timings[side].median / timings[RLGUARD].median
@@ -136,7 +138,13 @@ def compare_sides(workload: Workload, timer: Timer) -> Comparison:
         results = _peer_results(workload, side, timer) if side in operation.peers else call()
         check_agreement(f"{workload}: {side}", results, exact)
     timings = timer.measure({**sides, FLOOR: partial(operation.floor, *arguments)})
-    return Comparison(str(workload), timings, _judge(workload, timings))
+    memory = {}
+    if workload.measures_memory:
+        assert isinstance(arguments[0], Tensor)
+        results_size = sum(result.nbytes for result in sides[RLGUARD]())
+        for side, call in sides.items():
+            memory[side] = (peak_bytes(call, timer.device) - results_size) / arguments[0].nbytes
+    return Comparison(str(workload), timings, _judge(workload, timings), memory)
 
 
 def compare_layouts(sweep: Sweep, timer: Timer) -> list[LayoutCost]:

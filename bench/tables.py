@@ -72,6 +72,18 @@ def targets_table(comparisons: list[Comparison]) -> str:
     return _table(["Work", "Target", "Measured", "Verdict"], rows)
 
 
+def memory_table(comparisons: list[Comparison]) -> str:
+    rows = [
+        [c.name, side, f"{share:.2%}"]
+        for c in comparisons
+        for side, share in c.extra_memory.items()
+    ]
+    return (
+        "Peak memory beside the results and the gradient, over the size of the first input.\n\n"
+        + _table(["Work", "Side", "Extra memory"], rows)
+    )
+
+
 def _layout_cells(cost: LayoutCost, usual: LayoutCost) -> list[str]:
     def per_byte(of: LayoutCost, side: str) -> float:
         return of.timings[side].median * 1e12 / of.bytes_moved

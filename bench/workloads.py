@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 import operations as ops
+import vocabulary
 from data import Layout
 from operations import Operation
 
@@ -17,7 +18,9 @@ class Workload:
     layout: Layout
     speedup_over_compile: float | None = None  # A target: at least this.
     speedup_over_verl: float | None = None  # Likewise, where verl is installed.
+    speedup_over_eager: float | None = None
     slowdown_from_floor: float | None = None  # A target: at most this.
+    measures_memory: bool = False
 
     def __str__(self) -> str:
         return f"{self.operation.name}, {self.layout}"
@@ -63,6 +66,17 @@ WORKLOADS = [
     Workload(ops.PEARSON, TOKENS),
     Workload(ops.GROUP_NORMALIZE, Layout((512, 8))),
     Workload(ops.APPLY_TEMPERATURE, LOGITS, slowdown_from_floor=1.25),
+    Workload(
+        vocabulary.TOKEN_LOG_PROBS,
+        Layout((256, 151_936), dtype=torch.bfloat16),
+        speedup_over_compile=4,
+        measures_memory=True,
+    ),
+    Workload(vocabulary.TOKEN_LOG_PROBS, Layout((2**18, 4))),
+    Workload(vocabulary.CATEGORICAL_KL, LOGITS),
+    Workload(vocabulary.SAMPLE_TOP_P, LOGITS, speedup_over_eager=30),
+    Workload(vocabulary.SAMPLE_TOP_K, LOGITS),
+    Workload(vocabulary.SAMPLE_TOP_P, Layout((2**18, 4))),
 ]
 
 

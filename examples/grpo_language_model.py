@@ -1,9 +1,9 @@
 """One GRPO step on a real language model, with the textbook formulas and with rlguard.
 
-Responses are sampled from a float16 distilgpt2, with top-k and mixed temperatures, and rescored in
-float32. A finished response is padded with a token that top-k has mostly banned, so the sampler's
-own log-probs are padded with -inf. On clean tokens the two steps agree; on the log-probs as the
-sampler gave them, only rlguard's leaves a working model.
+Responses are sampled from a float16 distilgpt2 by `rlguard.sample`, with top-k and mixed
+temperatures, and rescored in float32. The sampler's log-probs are padded with -inf, as some engines
+pad them. With that padding cleaned, the two steps agree; as it came, only rlguard's step leaves a
+working model.
 
 Needs `pip install transformers`. Exits nonzero if any of that does not hold.
 """
@@ -13,6 +13,7 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,67 +62,65 @@ class Step:
         return bool(self.gradient.isfinite().all()) and math.isfinite(self.loss + self.loss_after)
 
 
-LossFunction = Callable[[Tensor, Rollout, Tensor], Tensor]
+LossFunction = Callable[[Any, Rollout], Tensor]
 
 
-def log_probs_of(tokens: Tensor, logits: Tensor) -> Tensor:
-    return logits.log_softmax(-1).gather(-1, tokens[..., None]).squeeze(-1)
+def positions_of(attention: Tensor) -> Tensor:
+    return (attention.cumsum(1) - 1).clamp(min=0)
 
 
+@torch.no_grad()
 def sample(tokenizer: PreTrainedTokenizerBase) -> Rollout:
     """Continues each prompt to the end of its sentence."""
     model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float16)
     prompts = [prompt for prompt in PROMPTS for _ in range(GROUP_SIZE)]
     encoded = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
     temperatures = torch.tensor(GROUP_TEMPERATURES * len(PROMPTS))
-    stops = [tokenizer.encode(text)[0] for text in (".", "!", "?", "\n", END_OF_TEXT)]
+    stops = torch.tensor([tokenizer.encode(text)[0] for text in (".", "!", "?", "\n", END_OF_TEXT)])
 
-    def apply_temperatures(_tokens: Tensor, logits: Tensor) -> Tensor:
-        return rlguard.apply_temperature(logits, temperatures).value
-
-    output = model.generate(
-        **encoded,
-        do_sample=True,
-        top_k=TOP_K,
-        logits_processor=[apply_temperatures],
-        max_new_tokens=MAX_TOKENS,
-        eos_token_id=stops,
-        pad_token_id=tokenizer.pad_token_id,
-        output_scores=True,
-        return_dict_in_generate=True,
-    )
-    responses = output.sequences[:, -len(output.scores) :]
-    is_stop = torch.isin(responses, torch.tensor(stops)).long()
-    mask = is_stop.cumsum(1) - is_stop == 0
-    return Rollout(
-        tokens=output.sequences,
-        attention=torch.cat([encoded["attention_mask"], mask], 1),
-        temperatures=temperatures,
-        log_probs=log_probs_of(responses, torch.stack(output.scores, 1)),
-        mask=mask,
-    )
+    tokens, attention = encoded["input_ids"], encoded["attention_mask"]
+    fresh, cache = tokens, None
+    going = torch.ones(len(prompts), dtype=torch.bool)
+    log_probs = []
+    for _ in range(MAX_TOKENS):
+        output = model(
+            fresh,
+            attention_mask=attention,
+            position_ids=positions_of(attention)[:, -fresh.shape[1] :],
+            past_key_values=cache,
+        )
+        drawn = rlguard.sample(output.logits[:, -1], temperature=temperatures, top_k=TOP_K)
+        going &= drawn.valid
+        fresh, cache = drawn.value[:, None], output.past_key_values
+        tokens, attention = torch.cat([tokens, fresh], 1), torch.cat([attention, going[:, None]], 1)
+        log_probs.append(drawn.log_prob.masked_fill(~going, -torch.inf))
+        going &= ~torch.isin(drawn.value, stops)
+    mask = attention[:, -MAX_TOKENS:].bool()
+    return Rollout(tokens, attention, temperatures, torch.stack(log_probs, 1), mask)
 
 
-def rescore(model: nn.Module, rollout: Rollout) -> Tensor:
-    """The responses' log-probs at their temperatures; those of greedy ones at 1."""
+def hidden_states(model: Any, rollout: Rollout) -> Tensor:
+    """Those that predict the responses."""
     attention = rollout.attention[:, :-1]
-    logits = model(
+    output = model.base_model(
         rollout.tokens[:, :-1],
         attention_mask=attention,
-        position_ids=(attention.cumsum(1) - 1).clamp(min=0),
-        logits_to_keep=rollout.mask.shape[1],
+        position_ids=positions_of(attention),
         use_cache=False,
-    ).logits
-    temperatures = torch.where(rollout.temperatures > 0, rollout.temperatures, 1)
-    return log_probs_of(rollout.responses, logits / temperatures[:, None, None])
+    )
+    hidden: Tensor = output.last_hidden_state
+    return hidden[:, -MAX_TOKENS:]
 
 
 def reward_brevity(rollout: Rollout) -> Tensor:
     return 1 - rollout.mask.sum(-1) / MAX_TOKENS
 
 
-def textbook_loss(log_probs: Tensor, rollout: Rollout, rewards: Tensor) -> Tensor:
-    groups = rewards.view(-1, GROUP_SIZE)
+def textbook_loss(model: Any, rollout: Rollout) -> Tensor:
+    temperatures = torch.where(rollout.temperatures > 0, rollout.temperatures, 1)
+    logits = model.lm_head(hidden_states(model, rollout)) / temperatures[:, None, None]
+    log_probs = logits.log_softmax(-1).gather(-1, rollout.responses[..., None]).squeeze(-1)
+    groups = reward_brevity(rollout).view(-1, GROUP_SIZE)
     advantages = (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-6)
     advantages = advantages.view(-1, 1)
     ratio = (log_probs - rollout.log_probs).exp()
@@ -129,22 +128,46 @@ def textbook_loss(log_probs: Tensor, rollout: Rollout, rewards: Tensor) -> Tenso
     return (losses * rollout.mask).sum() / rollout.mask.sum()
 
 
-def guarded_loss(log_probs: Tensor, rollout: Rollout, rewards: Tensor) -> Tensor:
-    advantages = rlguard.group_normalize(rewards, GROUP_SIZE).value
+def guarded_loss(model: Any, rollout: Rollout, *, chunked: bool = False) -> Tensor:
+    hidden, temperature = hidden_states(model, rollout), rollout.temperatures[:, None]
+    if chunked:
+        scored = rlguard.linear_token_log_probs(
+            hidden,
+            model.lm_head.weight,
+            rollout.responses,
+            rollout.mask,
+            temperature=temperature,
+            chunk_size=64,
+        )
+    else:
+        scored = rlguard.token_log_probs(
+            model.lm_head(hidden),
+            rollout.responses,
+            rollout.mask,
+            temperature=temperature,
+            inplace_backward=True,
+        )
+    advantages = rlguard.group_normalize(reward_brevity(rollout), GROUP_SIZE).value
     return rlguard.policy_loss(
-        log_probs, rollout.log_probs, advantages, rollout.mask, clip_low=CLIP, clip_high=CLIP
+        scored.value, rollout.log_probs, advantages, scored.valid, clip_low=CLIP, clip_high=CLIP
     ).value
+
+
+LOSSES: dict[str, LossFunction] = {
+    "textbook": textbook_loss,
+    "rlguard": guarded_loss,
+    "chunked": partial(guarded_loss, chunked=True),
+}
 
 
 def take_step(start: nn.Module, loss_function: LossFunction, rollout: Rollout) -> Step:
     """Trains a copy of `start`."""
     model = copy.deepcopy(start)
-    rewards = reward_brevity(rollout)
-    loss = loss_function(rescore(model, rollout), rollout, rewards)
+    loss = loss_function(model, rollout)
     torch.autograd.backward(loss)
     torch.optim.SGD(model.parameters(), lr=LEARNING_RATE).step()
     with torch.no_grad():
-        loss_after = loss_function(rescore(model, rollout), rollout, rewards)
+        loss_after = loss_function(model, rollout)
     gradient = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
     return Step(loss.item(), gradient, loss_after.item())
 
@@ -160,23 +183,26 @@ def print_rollout(rollout: Rollout, tokenizer: PreTrainedTokenizerBase) -> None:
 
 
 def check_claims(steps: dict[tuple[str, str], Step]) -> bool:
-    textbook, guarded = steps["textbook", "0"], steps["rlguard", "0"]
-    textbook_inf, guarded_inf = steps["textbook", "-inf"], steps["rlguard", "-inf"]
-    loss_error = abs(guarded.loss - textbook.loss) / abs(textbook.loss)
-    gradient_error = float(
-        (guarded.gradient - textbook.gradient).abs().max() / textbook.gradient.abs().max()
-    )
+    textbook = steps["textbook", "0"]
     claims = {
-        f"clean: the losses agree (off by {loss_error:.1e})": loss_error < AGREEMENT,
-        f"clean: the gradients agree (off by {gradient_error:.1e})": gradient_error < AGREEMENT,
-        "-inf padding: the textbook step ruins the model": not textbook_inf.survived,
-        "-inf padding: rlguard's step lowers the loss": (
-            guarded_inf.survived and guarded_inf.loss_after < guarded_inf.loss
-        ),
-        "-inf padding: rlguard's loss and gradient are the clean ones, bit for bit": (
-            guarded_inf.loss == guarded.loss and torch.equal(guarded_inf.gradient, guarded.gradient)
-        ),
+        "textbook, -inf padding: the step ruins the model": not steps["textbook", "-inf"].survived
     }
+    for name in ("rlguard", "chunked"):
+        clean, padded = steps[name, "0"], steps[name, "-inf"]
+        loss_error = abs(clean.loss - textbook.loss) / abs(textbook.loss)
+        gradient_error = float(
+            (clean.gradient - textbook.gradient).abs().max() / textbook.gradient.abs().max()
+        )
+        claims |= {
+            f"{name}, clean: the textbook's loss (off by {loss_error:.1e})": loss_error < AGREEMENT,
+            f"{name}, clean: its gradient (off by {gradient_error:.1e})": gradient_error
+            < AGREEMENT,
+            f"{name}, -inf padding: the step lowers the loss": padded.survived
+            and padded.loss_after < padded.loss,
+            f"{name}, -inf padding: the clean loss and gradient, bit for bit": padded.loss
+            == clean.loss
+            and torch.equal(padded.gradient, clean.gradient),
+        }
     print()
     for claim, holds in claims.items():
         print(f"{'ok' if holds else 'FAILED':7}{claim}")
@@ -197,7 +223,7 @@ def main() -> int:
     print(f"\n{'':10}{'padding':>8}{'loss':>12}{'gradient norm':>16}{'loss after':>13}")
     steps = {}
     for padding, padded in rollouts.items():
-        for name, loss_function in {"textbook": textbook_loss, "rlguard": guarded_loss}.items():
+        for name, loss_function in LOSSES.items():
             step = steps[name, padding] = take_step(model, loss_function, padded)
             norm = step.gradient.square().sum().sqrt()
             print(f"{name:10}{padding:>8}{step.loss:12.6f}{norm:16.6f}{step.loss_after:13.6f}")

@@ -17,7 +17,8 @@ set(per_element_sources
   cpp/laws/oracle.cpp
   cpp/laws/references.cpp
   cpp/laws/rollout_references.cpp
-  cpp/laws/scan_references.cpp)
+  cpp/laws/scan_references.cpp
+  cpp/laws/vocabulary_references.cpp)
 set_source_files_properties(${per_element_sources} PROPERTIES COMPILE_OPTIONS -O1)
 
 # Everything that runs on each subject. A program links this and defines subjects().
@@ -25,12 +26,15 @@ add_library(rlguard_suites OBJECT
   ${per_element_sources}
   cpp/families/advantages_test.cpp
   cpp/families/densities_test.cpp
+  cpp/families/linear_log_probs_test.cpp
   cpp/families/losses_test.cpp
   cpp/families/normalize_test.cpp
   cpp/families/rollout_test.cpp
+  cpp/families/sample_test.cpp
   cpp/families/statistics_test.cpp
   cpp/families/step_losses_test.cpp
   cpp/families/temperature_test.cpp
+  cpp/families/vocabulary_test.cpp
   cpp/laws/guards_test.cpp
   cpp/laws/inputs_test.cpp
   cpp/laws/operator_test.cpp
@@ -39,6 +43,7 @@ add_library(rlguard_suites OBJECT
   cpp/laws/step_table.cpp
   cpp/laws/table.cpp
   cpp/laws/variations_test.cpp
+  cpp/laws/vocabulary_table.cpp
   cpp/support/tensors.cpp)
 rlguard_test_settings(rlguard_suites)
 

@@ -12,3 +12,4 @@
 #include "rlguard/screen.h"
 #include "rlguard/statistics.h"
 #include "rlguard/temperature.h"
+#include "rlguard/vocabulary.h"

@@ -15,14 +15,23 @@ from rlguard._results import (
     Reduced,
     RolloutCorrection,
     RolloutMetrics,
+    Sampled,
     Screened,
     Stats,
+    TokenLogProbs,
 )
 from rlguard._rollout import rollout_correction, rollout_metrics
 from rlguard._running_stats import RunningStats
 from rlguard._screen import screen
 from rlguard._statistics import masked_mean, masked_stats, pearson
 from rlguard._temperature import apply_temperature, apply_temperature_
+from rlguard._vocabulary import (
+    categorical_js,
+    categorical_kl,
+    linear_token_log_probs,
+    sample,
+    token_log_probs,
+)
 
 __all__ = [
     "Advantages",
@@ -34,16 +43,21 @@ __all__ = [
     "RolloutCorrection",
     "RolloutMetrics",
     "RunningStats",
+    "Sampled",
     "Screened",
     "Stats",
+    "TokenLogProbs",
     "aggregate",
     "apply_temperature",
     "apply_temperature_",
+    "categorical_js",
+    "categorical_kl",
     "discounted_returns",
     "gae",
     "group_normalize",
     "kl_estimate",
     "l2_normalize",
+    "linear_token_log_probs",
     "log1mexp",
     "masked_log_ratio",
     "masked_mean",
@@ -53,9 +67,11 @@ __all__ = [
     "policy_loss",
     "rollout_correction",
     "rollout_metrics",
+    "sample",
     "screen",
     "tanh_normal_log_prob",
     "to_numbers",
+    "token_log_probs",
     "value_loss",
     "vtrace",
     "whiten",

@@ -79,6 +79,14 @@ def _call_eagerly(op: Any, args: tuple[Any, ...], options: dict[str, Any]) -> An
         raise
 
 
+def numbers_or_tensors(**options: Any) -> dict[str, Any]:
+    """An operator takes a tensor in the argument ``<name>_tensor``."""
+    return {
+        f"{name}_tensor" if isinstance(value, torch.Tensor) else name: value
+        for name, value in options.items()
+    }
+
+
 def call(op: Any, *args: Any, **options: Any) -> Any:
     """Calls one overload of an operator, and gives its errors their Python types."""
     if not torch.compiler.is_compiling():

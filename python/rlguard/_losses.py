@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from rlguard._health import Health
-from rlguard._library import ops
+from rlguard._library import numbers_or_tensors, ops
 from rlguard._metrics import named
 from rlguard._packing import call_packed
 from rlguard._results import Loss, OnNonfinite
@@ -20,9 +20,7 @@ from rlguard._results import Loss, OnNonfinite
 def _loss(
     operation: str, *args: Tensor | None, denominator: float | Tensor | None, **options: Any
 ) -> Loss:
-    options["denominator_tensor" if isinstance(denominator, Tensor) else "denominator"] = (
-        denominator
-    )
+    options |= numbers_or_tensors(denominator=denominator)
     per_token = options["reduction"] == "none"
     op = getattr(ops, operation).default
     value, valid, metrics, health, *_ = call_packed(

@@ -90,6 +90,26 @@ class RolloutMetrics:
     health: Health
 
 
+@dataclass(frozen=True, eq=False)
+class TokenLogProbs:
+    """Each row's log-prob, and its ``entropy`` unless that was switched off."""
+
+    value: Tensor
+    entropy: Tensor | None
+    valid: Tensor
+    health: Health
+
+
+@dataclass(frozen=True, eq=False)
+class Sampled:
+    """Each row's token, and its ``log_prob`` under the distribution that it was drawn from."""
+
+    value: Tensor
+    log_prob: Tensor
+    valid: Tensor
+    health: Health
+
+
 def guarded(results: Sequence[Tensor]) -> Guarded:
     return Guarded(results[0], results[1], Health(results[2]))
 

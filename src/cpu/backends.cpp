@@ -17,8 +17,11 @@ RLGUARD_DECLARE_TARGET(avx512)
 namespace {
 
 template <const Target& kTarget>
-void run_on(const Launch& launch, kernels::Services& services) {
-  run(kTarget, launch, services);
+kernels::Backend backend_on(const char* name) {
+  return {
+      name,
+      [](const Launch& launch, kernels::Services& services) { run(kTarget, launch, services); },
+      [](const Launch& launch, kernels::Services& services) { draw(kTarget, launch, services); }};
 }
 
 }  // namespace
@@ -31,21 +34,21 @@ std::vector<kernels::Backend> kernels::cpu_backends() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512cd")) {
-    backends.push_back({"avx512", cpu::run_on<cpu::avx512::kTarget>});
+    backends.push_back(cpu::backend_on<cpu::avx512::kTarget>("avx512"));
   }
 #endif
 #ifdef RLGUARD_HAS_avx2
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
       __builtin_cpu_supports("bmi2")) {
-    backends.push_back({"avx2", cpu::run_on<cpu::avx2::kTarget>});
+    backends.push_back(cpu::backend_on<cpu::avx2::kTarget>("avx2"));
   }
 #endif
 #ifdef RLGUARD_HAS_sse4
   if (__builtin_cpu_supports("sse4.2")) {
-    backends.push_back({"sse4", cpu::run_on<cpu::sse4::kTarget>});
+    backends.push_back(cpu::backend_on<cpu::sse4::kTarget>("sse4"));
   }
 #endif
-  backends.push_back({"baseline", cpu::run_on<cpu::baseline::kTarget>});
+  backends.push_back(cpu::backend_on<cpu::baseline::kTarget>("baseline"));
   return backends;
 }
 

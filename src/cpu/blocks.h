@@ -6,11 +6,13 @@
 namespace rlguard::cpu::RLGUARD_TARGET {
 
 /// to[c * to_pitch + r] = from[r * from_pitch + c], in whole squares of four. Where a square
-/// overhangs a row of `to`, the right values are written later.
+/// overhangs a row of `to`, the right values are written later. A cache line from `upcoming` on is
+/// fetched with each.
 HWY_INLINE void transpose(const float* from, int64_t from_pitch, int rows, int columns, float* to,
-                          int64_t to_pitch) {
+                          int64_t to_pitch, uintptr_t upcoming) {
   for (int r = (rows - 1) & -4; r >= 0; r -= 4) {
     for (int c = 0; c < columns; c += 4) {
+      fetch(std::exchange(upcoming, upcoming + kCacheLine));
       const float* in = from + r * from_pitch + c;
       float* out = to + c * to_pitch + r;
 #if HWY_TARGET == HWY_SCALAR
@@ -74,11 +76,15 @@ class ShortRows {
 
   HWY_INLINE void spread(float* lines) {
     std::fill(values_ + size_, values_ + block_.lines * block_.pitch + 4, 0.0F);
-    transpose(values_, block_.lines, block_.pitch, block_.lines, lines, block_.pitch);
+    transpose(values_, block_.lines, block_.pitch, block_.lines, lines, block_.pitch, next_block());
   }
 
   HWY_INLINE void collect(const float* lines) {
-    transpose(lines, block_.pitch, block_.lines, block_.count, values_, block_.lines);
+    transpose(lines, block_.pitch, block_.lines, block_.count, values_, block_.lines, next_block());
+  }
+
+  HWY_INLINE uintptr_t next_block() const {
+    return address_of(all_.data) + size_ * kernels::size_of(all_.dtype);
   }
 
   const Block& block_;

@@ -56,7 +56,7 @@ struct Cast {
 template <class T>
 HWY_INLINE int whole_vectors(const Line& line, int count) {
   const bool direct = std::is_same_v<T, float> && line.step == 1 && line.order == nullptr;
-  return direct ? count / kLanes<float> * kLanes<float> : 0;
+  return direct ? count & (-2 * kLanes<float>) : 0;
 }
 
 template <class Half, class T>
@@ -64,6 +64,7 @@ HWY_INLINE void read_half(const Line& line, int count, T* values) {
   const int direct = whole_vectors<T>(line, count);
   if constexpr (std::is_same_v<T, float>) {
     const auto* from = static_cast<const uint16_t*>(line.data);
+#pragma GCC unroll 4
     for (int i = 0; i < direct; i += kLanes<float>) Half::load(from + i).store(values + i);
   }
   for (int begin = direct; begin < count; begin += kBatch) {
@@ -78,19 +79,20 @@ HWY_INLINE void read_half(const Line& line, int count, T* values) {
 
 template <class Half, class T>
 HWY_INLINE void write_half(const Line& line, int count, const T* values) {
+  const auto narrow = [](const float* from, int size, uint16_t* to) HWY_ATTR {
+    for (int i = 0; i < size; i += 2 * kLanes<float>) {
+      Half::store(Lanes<float>::load(from + i), Lanes<float>::load(from + i + kLanes<float>),
+                  to + i);
+    }
+  };
   const int direct = whole_vectors<T>(line, count);
-  if constexpr (std::is_same_v<T, float>) {
-    auto* to = static_cast<uint16_t*>(line.data);
-    for (int i = 0; i < direct; i += kLanes<float>) Half::store(Lanes<T>::load(values + i), to + i);
-  }
+  if constexpr (std::is_same_v<T, float>) narrow(values, direct, static_cast<uint16_t*>(line.data));
   for (int begin = direct; begin < count; begin += kBatch) {
     const int size = std::min(kBatch, count - begin);
     float floats[kBatch] = {};
     uint16_t bits[kBatch];
     for (int i = 0; i < size; ++i) floats[i] = static_cast<float>(values[begin + i]);
-    for (int i = 0; i < size; i += kLanes<float>) {
-      Half::store(Lanes<float>::load(floats + i), bits + i);
-    }
+    narrow(floats, size, bits);
     scatter<uint16_t>(line, begin, size, bits, Cast<uint16_t>());
   }
 }

@@ -22,11 +22,11 @@ HWY_INLINE void store_half_bits(Ints bits, uint16_t* to) {
   hn::StoreU(hn::DemoteTo(HalfTag(), bits), HalfTag(), to);
 }
 
-/// Drops the low bits of a nonnegative number, rounding to nearest even.
+/// Rounds to nearest even the bits above the lowest kBits, which are left as they fall.
 template <int kBits>
-HWY_INLINE Ints round_off(Ints bits) {
+HWY_INLINE Ints rounded_above(Ints bits) {
   const Ints odd = hn::And(hn::ShiftRight<kBits>(bits), ints(1));
-  return hn::ShiftRight<kBits>(hn::Add(hn::Add(bits, ints((1 << (kBits - 1)) - 1)), odd));
+  return hn::Add(hn::Add(bits, ints((1 << (kBits - 1)) - 1)), odd);
 }
 
 HWY_INLINE Ints half_sign(Lanes<float> x) {
@@ -38,11 +38,23 @@ struct BFloat16 {
     return from_bits(hn::ShiftLeft<16>(load_half_bits(from)));
   }
 
-  HWY_INLINE static void store(Lanes<float> x, uint16_t* to) {
-    const Ints magnitude = bits_of(abs(x));
-    const auto nan = hn::Gt(magnitude, ints(0x7f800000));
-    const Ints rounded = round_off<16>(hn::IfThenElse(nan, ints(0x7fc00000), magnitude));
-    store_half_bits(hn::Or(rounded, half_sign(x)), to);
+  HWY_INLINE static void store(Lanes<float> first, Lanes<float> second, uint16_t* to) {
+#if HWY_TARGET == HWY_SCALAR
+    to[0] = static_cast<uint16_t>(hn::GetLane(rounded(first)) >> 16);
+    to[1] = static_cast<uint16_t>(hn::GetLane(rounded(second)) >> 16);
+#else
+    const hn::Repartition<uint16_t, Tag<float>> halves;
+    hn::StoreU(hn::ConcatOdd(halves, hn::BitCast(halves, rounded(second)),
+                             hn::BitCast(halves, rounded(first))),
+               halves, to);
+#endif
+  }
+
+ private:
+  /// In the upper 16 bits.
+  HWY_INLINE static Ints rounded(Lanes<float> x) {
+    return rounded_above<16>(
+        bits_of(select(x == x, x, Lanes<float>(math::kNan))));  // NOLINT(misc-redundant-expression)
   }
 };
 
@@ -53,6 +65,11 @@ struct Float16 {
 
   HWY_INLINE static Lanes<float> load(const uint16_t* from) {
     return hn::PromoteTo(Tag<float>(), hn::BitCast(NativeTag(), hn::LoadU(HalfTag(), from)));
+  }
+
+  HWY_INLINE static void store(Lanes<float> first, Lanes<float> second, uint16_t* to) {
+    store(first, to);
+    store(second, to + kLanes<float>);
   }
 
   HWY_INLINE static void store(Lanes<float> x, uint16_t* to) {
@@ -77,6 +94,11 @@ struct Float16 {
     return from_bits(hn::Or(bits, hn::ShiftLeft<16>(hn::And(half, ints(0x8000)))));
   }
 
+  HWY_INLINE static void store(Lanes<float> first, Lanes<float> second, uint16_t* to) {
+    store(first, to);
+    store(second, to + kLanes<float>);
+  }
+
   HWY_INLINE static void store(Lanes<float> x, uint16_t* to) {
     const Ints magnitude = bits_of(abs(x));
     const Ints smallest_normal = bits_of(Lanes<float>(kSmallestNormal));
@@ -84,8 +106,9 @@ struct Float16 {
     // The ulp of 0.5 is that of a subnormal float16, so the addition does the rounding.
     const Lanes<float> half(0.5);
     const Ints subnormal = hn::Sub(bits_of(abs(x) + half), bits_of(half));
-    Ints bits = hn::IfThenElse(hn::Lt(magnitude, smallest_normal), subnormal,
-                               round_off<13>(hn::Sub(capped, ints(kRebias))));
+    Ints bits =
+        hn::IfThenElse(hn::Lt(magnitude, smallest_normal), subnormal,
+                       hn::ShiftRight<13>(rounded_above<13>(hn::Sub(capped, ints(kRebias)))));
     bits = hn::IfThenElse(hn::Gt(magnitude, ints(0x7f800000)), ints(0x7e00), bits);
     store_half_bits(hn::Or(bits, half_sign(x)), to);
   }

@@ -78,6 +78,11 @@ HWY_INLINE Lanes<T> only(LaneMask<T> mask, Lanes<T> value) {
 }
 
 template <class T>
+HWY_INLINE Lanes<T> unless(LaneMask<T> mask, Lanes<T> value) {
+  return hn::IfThenZeroElse(mask.raw, value.raw);
+}
+
+template <class T>
 HWY_INLINE bool any(LaneMask<T> mask) {
   return !hn::AllFalse(Tag<T>(), mask.raw);
 }

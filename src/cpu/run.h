@@ -77,6 +77,7 @@ class Run {
         keep_(tile.keep),
         carries_(tile.carries),
         origin_(origin),
+        steps_(steps),
         across_(tile.across),
         pitch_(tile.pitch),
         begin_(origin + first_step * pitch_),
@@ -111,6 +112,24 @@ class Run {
       if (!std::exchange(checked_, true)) return check_while(body);
     }
     walk(body);
+  }
+
+  template <class Body, class Close>
+  HWY_INLINE void each_in_blocks(Body body, Close close) {
+    // With at most as many blocks as pairs in each, the error is that of kRunSteps.
+    constexpr int kBlockSteps = kRunSteps / 2;
+    V offset = first_.offset;
+    for (int64_t i = begin_; i < end_; i += kBlockSteps * pitch_) {
+      walk(body, i, std::min(i + kBlockSteps * pitch_, end_), offset);
+      close();
+    }
+    ++passes_;
+  }
+
+  HWY_INLINE bool reaches(V position) const {
+    const V distance = position - first_.position();
+    const V span = advance_ * V(static_cast<double>(steps_) / 2);
+    return any(distance >= V(0) && distance < span);
   }
 
   /// A hopeful run gives up instead, so that the code of rare work exists once.
@@ -186,13 +205,18 @@ class Run {
   template <class Body>
   HWY_INLINE void walk(Body body) {
     V offset = first_.offset;
-    for (int64_t i = begin_; i < end_; i += 2 * pitch_) {
+    walk(body, begin_, end_, offset);
+    ++passes_;
+  }
+
+  template <class Body>
+  HWY_INLINE void walk(Body body, int64_t begin, int64_t end, V& offset) {
+    for (int64_t i = begin; i < end; i += 2 * pitch_) {
       const Position at(*this, i, offset);
       prefetch(i);
       body(at);
       offset = offset + advance_;
     }
-    ++passes_;
   }
 
   HWY_INLINE V load(const T* from) const { return {Half::load(from), Half::load(from + pitch_)}; }
@@ -218,13 +242,12 @@ class Run {
   /// The hardware does not fetch while a pass works in the cache. A long run's first pass fetches
   /// what its second will write, and that one the next run's inputs.
   HWY_INLINE void prefetch(int64_t i) const {
-    constexpr int kAhead = 256;
-    const auto all = [&](const auto& addresses, int64_t position) {
+    const auto all = [&](const auto& addresses) {
 #pragma GCC unroll 8
-      for (const uintptr_t address : addresses) fetch(address + position * sizeof(T));
+      for (const uintptr_t address : addresses) fetch(address + i * sizeof(T));
     };
-    if (passes_ == 0) all(sinks_, F::kAdds ? i + kAhead : i);
-    if (passes_ == (F::kAdds ? 0 : 1)) all(sources_, i + (F::kAdds ? kAhead : kTileCapacity));
+    if (passes_ == 0) all(sinks_);
+    if (passes_ == (F::kAdds ? 0 : 1)) all(sources_);
   }
 
   std::array<uintptr_t, F::kInputs> sources_;
@@ -235,7 +258,7 @@ class Run {
   T* status_;
   const uint8_t* keep_;
   T (*carries_)[kSlotStride];
-  int origin_;
+  int origin_, steps_;
   bool across_;
   int64_t pitch_, begin_, end_;
   V advance_, poison_;

@@ -8,6 +8,9 @@ namespace {
 
 using kernels::Operand;
 
+/// How far ahead a short run fetches. More would be wasted on padding.
+constexpr int kAhead = 256;
+
 constexpr auto kAllKept = [] {
   std::array<uint8_t, kTileCapacity> ones{};
   ones.fill(1);
@@ -92,7 +95,7 @@ void Sweeper<T>::visit(Pass pass, const Window& window, Tile<T>& tile, Columns r
     const Block target = block(output, window);
     if (is_direct(output, window, kernels::kDTypeOf<T>))
       tile.outputs[k] = static_cast<T*>(target.first.data);
-    tile.sinks[k] = upcoming(target, tile.outputs[k]);
+    tile.sinks[k] = upcoming(target, tile.outputs[k], work_.formula.adds ? kAhead : 0);
   }
 
   work_.formula.visit(launch_, tile, records, orders);
@@ -210,12 +213,13 @@ Block Sweeper<T>::block(const Operand& operand, const Window& window) const {
           window.count, window.lines, strides.step, window.padded};
 }
 
-/// A block that is converted is read or written all at once, so a run fetches the next one.
+/// Where a run is to fetch from: `ahead` values on, or the next block if this one is converted all
+/// at once.
 template <class T>
-uintptr_t Sweeper<T>::upcoming(const Block& block, const T* buffer) const {
+uintptr_t Sweeper<T>::upcoming(const Block& block, const T* buffer, int ahead) const {
   const Line& line = block.first;
-
-  if (line.data == buffer || line.step != 1 || work_.schedule.across()) return address_of(buffer);
+  if (line.data == buffer) return address_of(buffer) + ahead * sizeof(T);
+  if (line.step != 1 || work_.schedule.across()) return address_of(buffer);
   return address_of(line.data) + block.count * kernels::size_of(line.dtype);
 }
 
@@ -236,7 +240,11 @@ const uint8_t* Sweeper<T>::read_keep(const Window& window, Pass pass, int slot,
     std::memset(buffers_.keep, 0, window.padded);
     return buffers_.keep;
   }
-  if (!mask.present() && !drops && !across && window.count == window.padded) return kAllKept.data();
+  if (!across && window.count == window.padded && mask.strides.step == 0 && !repeats(mask)) {
+    uint8_t keeps = 1;
+    if (mask.present()) work_.target.read_mask({block(mask, window).first, 1}, &keeps);
+    if (keeps != 0) return kAllKept.data();
+  }
   if (is_direct(mask, window, DType::kBool)) {
     return static_cast<const uint8_t*>(block(mask, window).first.data);
   }
@@ -274,7 +282,7 @@ void Sweeper<T>::read_input(int k, const Window& window, Tile<T>& tile) {
       work_.toolkit.read(source, buffer);
       filled_[k].count = 0;
     }
-    tile.sources[k] = upcoming(source, tile.inputs[k]);
+    tile.sources[k] = upcoming(source, tile.inputs[k], work_.formula.adds ? kAhead : kTileCapacity);
     return;
   }
   T value = static_cast<T>(input.fill);

@@ -76,7 +76,7 @@ class Sweeper {
   const uint8_t* diagnose(Pass pass, const Window& window, const Window& kept, const Tile<T>& tile);
   void drop_flawed_rows(Pass pass, const Window& window, const Window& kept, Tile<T>& tile);
   Block block(const kernels::Operand& operand, const Window& window) const;
-  uintptr_t upcoming(const Block& block, const T* buffer) const;
+  uintptr_t upcoming(const Block& block, const T* buffer, int ahead) const;
   bool is_direct(const kernels::Operand& operand, const Window& window, DType dtype) const;
   const uint8_t* read_keep(const Window& window, Pass pass, int slot, const Orders<T>& orders);
   void read_input(int k, const Window& window, Tile<T>& tile);

@@ -3,6 +3,7 @@
 
 #include "cpu/blocks.h"
 #include "cpu/routines.h"
+#include "cpu/sampler.h"
 #include "kernels/catalog.h"
 
 namespace rlguard::cpu::RLGUARD_TARGET {
@@ -18,6 +19,7 @@ constexpr Routines<T> routines_of() {
                        math::kFieldsOf<typename S::RowRecord, Wide>,
                        math::kFieldsOf<typename S::PoolRecord, Wide>,
                        math::kFieldsOf<math::PlanOf<F, Wide>, Wide>,
+                       F::kAdds,
                        F::kRecurs,
                        {},
                        S::passes,
@@ -46,7 +48,8 @@ constexpr auto kFormulas = kernels::Catalog::table([]<class F> { return routines
 template <class T>
 constexpr Toolkit<T> toolkit() {
   static_assert(kLanes<T> <= kMaxLanes);
-  return {kLanes<T>, read_block<T>, write_block<T>, diagnose<T>, kFormulas<T>.data()};
+  return {kLanes<T>,   read_block<T>,    write_block<T>,
+          diagnose<T>, Sampler<T>::draw, kFormulas<T>.data()};
 }
 
 }  // namespace

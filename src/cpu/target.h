@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/launch.h"
+#include "math/sampling.h"
 
 namespace rlguard::cpu {
 
@@ -135,7 +136,7 @@ struct Tile {
 template <class T>
 struct Routines {
   int inputs, outputs, row_inputs, row_outputs, row_fields, pool_fields, plan_fields;
-  bool recurs;
+  bool adds, recurs;
   math::Domain domains[kernels::kMaxInputs];
   kernels::Passes (*passes)(const Launch&);
 
@@ -150,6 +151,19 @@ struct Routines {
   Settled (*finish)(const Launch&, Panel<T>&, int rows);
 };
 
+/// Tokens that may be drawn. Both arrays have room for two more vectors.
+template <class T>
+struct Candidates {
+  T* logits;
+  T* weights;
+  int count;
+};
+
+struct Drawn {
+  int token;
+  double total;  ///< The weight of all that the filters kept.
+};
+
 template <class T>
 struct Toolkit {
   int lanes;
@@ -158,6 +172,9 @@ struct Toolkit {
   /// For a flawed tile. Writes `argument * Culprit::kPerArgument + fault` to its status, 0 where
   /// nothing is bad; fills in `used`; and adds to the count of each fault.
   void (*diagnose)(const Tile<T>&, const Routines<T>&, uint8_t* used, int64_t* faults);
+  /// Only the row's logits are given.
+  Drawn (*draw)(const math::SampleParams&, const math::Draw<T>&, double uniform,
+                const Candidates<T>& row, const Candidates<T>& scratch);
   const Routines<T>* formulas;
 };
 

@@ -53,6 +53,7 @@ RLGUARD_BINARY(Twin, operator/, Twin, Twin)
 RLGUARD_BINARY(Twin, min, Twin, Twin)
 RLGUARD_BINARY(Twin, max, Twin, Twin)
 RLGUARD_BINARY(Twin, only, TwinMask, Twin)
+RLGUARD_BINARY(Twin, unless, TwinMask, Twin)
 RLGUARD_BINARY(TwinMask, operator<, Twin, Twin)
 RLGUARD_BINARY(TwinMask, operator<=, Twin, Twin)
 RLGUARD_BINARY(TwinMask, operator>, Twin, Twin)
@@ -81,25 +82,44 @@ HWY_INLINE Twin<double> exp_normal(Twin<double> x) {
   return {hn::Exp(Tag<double>(), x.first.raw), hn::Exp(Tag<double>(), x.second.raw)};
 }
 
+HWY_INLINE Twin<double> exp2_normal(Twin<double> x) {
+  return exp_normal(x * Twin<double>(math::kLogOfTwo));
+}
+
+/// Adding this rounds a float to an integer, which is then in the lowest bits.
+inline constexpr double kRounder = 0x1.8p23;
+
+/// x * 2^(rounded - kRounder), if that is a normal number.
+HWY_INLINE Twin<float> times_power_of_two(Twin<float> x, Twin<float> rounded) {
+  const hn::RebindToUnsigned<Tag<float>> ints;
+  const auto half = [&](Lanes<float> y, Lanes<float> low_bits) HWY_ATTR {
+    const auto exponent = hn::ShiftLeft<23>(hn::BitCast(ints, low_bits.raw));
+    return hn::BitCast(Tag<float>(), hn::Add(hn::BitCast(ints, y.raw), exponent));
+  };
+  return {half(x.first, rounded.first), half(x.second, rounded.second)};
+}
+
 /// Half the instructions of Highway's Exp, which also serves subnormal results.
 HWY_INLINE Twin<float> exp_normal(Twin<float> x) {
   using V = Twin<float>;
-  const hn::RebindToUnsigned<Tag<float>> ints;
-  // Adding this rounds to an integer, which is then in the lowest bits.
-  const V rounder(0x1.8p23);
-  const V rounded = x * V(math::kLog2OfE) + rounder;
-  const V twos = rounded - rounder;
+  const V rounded = x * V(math::kLog2OfE) + V(kRounder);
+  const V twos = rounded - V(kRounder);
   const V r = (x - twos * V(math::kLogOfTwoHigh)) - twos * V(math::kLogOfTwoLow);
   // A fit of (e^r - 1 - r) / r^2 on |r| <= ln(2) / 2, in Estrin's form for a short chain.
   const V square = r * r;
   const V tail = (V(0.499999934) + V(0.166665201) * r) +
                  square * ((V(0.0416683943) + V(0.00836878062) * r) + square * V(0.00138144648));
-  const V power = (V(1) + r) + square * tail;
-  const auto times_twos = [&](Lanes<float> y, Lanes<float> low_bits) HWY_ATTR {
-    const auto exponent = hn::ShiftLeft<23>(hn::BitCast(ints, low_bits.raw));
-    return hn::BitCast(Tag<float>(), hn::Add(hn::BitCast(ints, y.raw), exponent));
-  };
-  return {times_twos(power.first, rounded.first), times_twos(power.second, rounded.second)};
+  return times_power_of_two((V(1) + r) + square * tail, rounded);
+}
+
+HWY_INLINE Twin<float> exp2_normal(Twin<float> x) {
+  using V = Twin<float>;
+  const V rounded = x + V(kRounder);
+  const V f = x - (rounded - V(kRounder));
+  // A minimax fit of 2^f on |f| <= 1/2, within 1.1e-7.
+  const V tail =
+      V(0.240222424) + f * (V(0.0555073395) + f * (V(0.00967151765) + f * V(0.00132647355)));
+  return times_power_of_two(V(1) + f * (V(0.693147004) + f * tail), rounded);
 }
 
 }  // namespace rlguard::cpu::RLGUARD_TARGET

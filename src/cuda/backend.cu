@@ -2,6 +2,7 @@
 // registers.
 
 #include "cuda/launches.cuh"
+#include "cuda/sampler.cuh"
 
 namespace rlguard {
 namespace {
@@ -21,10 +22,14 @@ void run(const kernels::Launch& launch, kernels::Services& services) {
   kFormulas[launch.formula](launch, services);
 }
 
+void draw(const kernels::Launch& launch, kernels::Services& services) {
+  launch.float64 ? cuda::draw_float64(launch, services) : cuda::draw_as<float>(launch, services);
+}
+
 }  // namespace
 
 const kernels::Backend* kernels::cuda_backend() {
-  static constexpr Backend kBackend{.name = "cuda", .run = run, .on_host = false};
+  static constexpr Backend kBackend{.name = "cuda", .run = run, .draw = draw, .on_host = false};
   return &kBackend;
 }
 

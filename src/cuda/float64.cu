@@ -1,6 +1,7 @@
 // The kernels for float64 data.
 
 #include "cuda/launches.cuh"
+#include "cuda/sampler.cuh"
 
 namespace rlguard::cuda {
 namespace {
@@ -16,6 +17,10 @@ constexpr auto kFormulas = kernels::Catalog::table([]<class F> { return run_form
 
 void run_float64(const kernels::Launch& launch, kernels::Services& services) {
   kFormulas[launch.formula](launch, services);
+}
+
+void draw_float64(const kernels::Launch& launch, kernels::Services& services) {
+  draw_as<double>(launch, services);
 }
 
 }  // namespace rlguard::cuda

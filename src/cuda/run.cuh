@@ -127,6 +127,18 @@ class Run {
     }
   }
 
+  template <class Body, class Close>
+  __device__ __forceinline__ void each_in_blocks(Body body, Close close) {
+    each(body);
+    close();
+  }
+
+  /// The same for the whole team.
+  __device__ __forceinline__ bool reaches(T position) const {
+    return position >= static_cast<T>(start_) &&
+           position < static_cast<T>(start_ + int64_t{seat_.team_size} * kLength);
+  }
+
   /// Registers cannot be indexed, so a loop that is not unrolled turns the values past position 0.
   template <class Body>
   __device__ __forceinline__ void each_rarely(Body body) {

@@ -30,8 +30,11 @@ class Services {
 };
 
 struct Backend {
+  using Kernel = void (*)(const Launch&, Services&);
+
   const char* name;
-  void (*run)(const Launch&, Services&);
+  Kernel run;
+  Kernel draw;  ///< See kernels/draws.h.
   bool on_host = true;
 };
 

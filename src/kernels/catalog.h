@@ -4,16 +4,19 @@
 #include <array>
 
 #include "math/densities.h"
+#include "math/divergence.h"
 #include "math/log_ratio.h"
 #include "math/penalties.h"
 #include "math/policy_objectives.h"
 #include "math/rollout_correction.h"
 #include "math/running_moments.h"
+#include "math/sampling.h"
 #include "math/screen.h"
 #include "math/sequence_loss.h"
 #include "math/standardize.h"
 #include "math/statistics.h"
 #include "math/temperature.h"
+#include "math/token_log_probs.h"
 #include "math/trace.h"
 #include "math/unit_vector.h"
 
@@ -57,6 +60,8 @@ using Catalog =
                 math::Trace<false>, math::Trace<true>,                                         //
                 math::RolloutMetrics, math::CorrectionMetrics, math::CorrectionWeights,        //
                 math::Log1mexp<false>, math::Log1mexp<true>, math::TanhNormal<false>,
-                math::TanhNormal<true>>;
+                math::TanhNormal<true>,                                             //
+                math::TokenLogProbs, math::TokenLogProbsGradient, math::PlanDraws,  //
+                math::Normalizers, math::Divergence, math::DivergenceGradient>;
 
 }  // namespace rlguard::kernels

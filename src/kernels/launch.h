@@ -97,7 +97,7 @@ struct Launch {
   int formula;  ///< Its index in the Catalog.
   bool float64;
   bool pooled;       ///< All rows are reduced together; row operands are then single values.
-  bool in_place;     ///< An output is an input, so nothing may be mapped early.
+  bool in_place;     ///< An output is an input, so nothing may be mapped twice.
   bool by_position;  ///< The results do not depend on where rows end.
   math::Policy policy;
   Geometry geometry;
@@ -150,7 +150,7 @@ struct Passes {
   static Passes of(const Launch& launch) {
     const bool writes = launch.writes();
     const bool drops = launch.policy == math::Policy::kSkipRow;
-    const bool early = writes && F::kMapsEarly && !launch.in_place;
+    const bool early = writes && F::kMapsEarly && !(launch.in_place && math::kFinishes<F>);
     const bool late = writes && !early;
     return {early, late, late && launch.pooled && !math::kPlansRows<F>,
             early && (drops || F::kCountsRows),

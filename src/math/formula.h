@@ -31,6 +31,9 @@ struct Place {
   static constexpr int64_t kBlock = 1 << 16;
   V block, offset;
   RLGUARD_FIELDS(block, offset);
+
+  /// Exact in float lanes up to 2^24.
+  RLGUARD_INLINE V position() const { return block * V(kBlock) + offset; }
 };
 
 template <class V>
@@ -115,6 +118,10 @@ inline constexpr bool kIsUsual = requires { requires At::kUsual; };
 /// ignore positions that are not used, but for `at.add_unmasked`, which is for terms that have been
 /// through `at.if_used`.
 ///
+/// `run.each_in_blocks(body, close)` is a later `each` that also calls `close()` every few dozen
+/// values and at the end, so that a long run can add its sums up in two levels.
+/// `run.reaches(position)` is false only if that position of the row is not in the run.
+///
 /// `at.stash(k, value)` keeps a value, which `at[k]` then reads; k counts on from the inputs.
 /// `run.recur(k, last, step)` solves x = step(at)(x at the next used position) backward along the
 /// row, from `last` beyond its end, and stashes as k each position's next x. `step` gives an
@@ -133,7 +140,7 @@ struct Formula {
   /// Whether `map` can go beside `scan`, on the plan from `prepare`. It is then repeated only for
   /// rows that are dropped or that set `remap`.
   static constexpr bool kMapsEarly = false;
-  /// False if `scan` adds nothing up: its runs may then be long without losing accuracy.
+  /// False if `scan` adds up only in blocks: its runs may then be long without losing accuracy.
   static constexpr bool kAdds = true;
   /// Whether the health counts each row as one position, judged by `finish`.
   static constexpr bool kCountsRows = false;

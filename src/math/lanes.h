@@ -72,6 +72,12 @@ RLGUARD_INLINE T only(bool mask, T value) {
   return mask ? value : T(0);
 }
 
+/// The opposite.
+template <std::floating_point T>
+RLGUARD_INLINE T unless(bool mask, T value) {
+  return mask ? T(0) : value;
+}
+
 /// False only if no lane is set. It lets a formula pass over rare work, whose result must then be
 /// selected by the same mask: a back end that cannot look without waiting always says true.
 template <std::same_as<bool> M>
@@ -115,6 +121,12 @@ RLGUARD_INLINE T exp(T x) {
 template <std::floating_point T>
 RLGUARD_INLINE T exp_normal(T x) {
   return std::exp(x);
+}
+
+/// 2^x within 3 ulp, over the same range of results; 1 at 0.
+template <std::floating_point T>
+RLGUARD_INLINE T exp2_normal(T x) {
+  return std::exp2(x);
 }
 
 /// Within 4 ulp for any finite x > 0, subnormals included; some number for other values.

@@ -11,7 +11,7 @@ struct Kl {
   static constexpr int kInputs = 2;
   static constexpr int kTerms = 1;
 
-  static constexpr bool is_share(int /*term*/) { return false; }
+  static constexpr Term term(int /*k*/) { return Term::kAny; }
 
   enum Kind : uint8_t { kK1, kAbs, kK2, kK3 };
   struct Params {
@@ -109,7 +109,7 @@ struct ValueError {
   static constexpr int kInputs = 3;
   static constexpr int kTerms = 2;
 
-  static constexpr bool is_share(int term) { return term == 1; }
+  static constexpr Term term(int k) { return k == 1 ? Term::kShare : Term::kAny; }
 
   struct Params {
     double clip;  ///< Infinite for none.
@@ -138,7 +138,7 @@ struct ValueError {
 
     template <class At>
     RLGUARD_INLINE V slope(At& at) const {
-      return only(!clip_is_worse(at), (at[0] - at[2]) * V(kLift));
+      return unless(clip_is_worse(at), (at[0] - at[2]) * V(kLift));
     }
 
     template <class At>
@@ -176,7 +176,7 @@ struct Identity {
   static constexpr int kInputs = 1;
   static constexpr int kTerms = 1;
 
-  static constexpr bool is_share(int /*term*/) { return false; }
+  static constexpr Term term(int /*k*/) { return Term::kAny; }
 
   struct Params {};
 

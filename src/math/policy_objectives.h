@@ -6,6 +6,8 @@
 namespace rlguard::math {
 
 struct Ppo : PolicyObjective {
+  static constexpr Term term(int k) { return k == 1 || k == 2 ? Term::kShare : Term::kAny; }
+
   template <class T, class V>
   class On : public Ratio<T, V> {
     using Token = typename Ratio<T, V>::Token;
@@ -59,6 +61,10 @@ struct Ppo : PolicyObjective {
 
 /// CISPO, and REINFORCE as the case whose ratio is clipped to exactly 1.
 struct Cispo : PolicyObjective {
+  static constexpr Term term(int k) {
+    return k == 1 ? Term::kShare : k == 2 ? Term::kZero : Term::kAny;
+  }
+
   struct Params : PolicyObjective::Params {
     bool reinforce;
   };
@@ -73,11 +79,12 @@ struct Cispo : PolicyObjective {
 
     template <class At>
     RLGUARD_INLINE Array<V, kTerms> terms(At& at) const {
-      // A log-prob above this could lift a slope that has underflowed.
-      const V log_prob = select(abs(at[0]) > V(0x1p24), V(kNan), at[0]);
+      // A log-prob above 2^24 could lift a slope that has underflowed, so it is made to overflow.
+      constexpr double kHeadroom = sizeof(T) == 4 ? 0x1p104 : 0x1p1000;
+      const V log_prob = at[0] * V(kHeadroom) * V(1 / kHeadroom);
       if (reinforce_) return {slope(at) * log_prob, V(0), V(0), -this->log_ratio(at)};
       const Token t = this->token(at);
-      return {t.weighted_cost * clip(t) * log_prob, one_if<V>(!(clip(t) == t.ratio)), V(0),
+      return {t.weighted_cost * clip(t) * log_prob, unless(clip(t) == t.ratio, V(1)), V(0),
               -this->log_ratio(at)};
     }
 
@@ -108,6 +115,8 @@ struct Cispo : PolicyObjective {
 };
 
 struct Sapo : PolicyObjective {
+  static constexpr Term term(int k) { return k == 1 || k == 2 ? Term::kZero : Term::kAny; }
+
   template <class T, class V>
   class On : public Ratio<T, V> {
     using Token = typename Ratio<T, V>::Token;

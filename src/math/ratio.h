@@ -14,8 +14,6 @@ struct PolicyObjective {
   static constexpr int kInputs = 4;
   static constexpr int kTerms = 4;
 
-  static constexpr bool is_share(int term) { return term == 1 || term == 2; }
-
   struct Params {
     double clamp;  ///< Infinite for none.
     double clip_low, clip_high;

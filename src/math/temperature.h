@@ -1,7 +1,7 @@
 #pragma once
 
 #include "math/big_sum.h"
-#include "math/formula.h"
+#include "math/logits.h"
 
 namespace rlguard::math {
 
@@ -22,12 +22,41 @@ template <class V>
 RLGUARD_INLINE LogitRange<V> merge(const LogitRange<V>& a, const LogitRange<V>& b) {
   const MaskOf<V> a_leads = a.high > b.high || (a.high == b.high && a.peak < b.peak);
   return {max(a.high, b.high), min(a.low, b.low), select_fields<V>(a_leads, a.peak, b.peak),
-          select_fields<V>(a.flaw.place < b.flaw.place, a.flaw, b.flaw)};
+          earlier_flaw(a.flaw, b.flaw)};
+}
+
+template <class V>
+RLGUARD_INLINE V without_nan(V x) {
+  return select(is_nan(x), V(-kInfinity), x);
+}
+
+template <class Run, class V>
+RLGUARD_INLINE LogitRange<V> scan_range(Run& run, V lowest, MaskOf<V> greedy) {
+  const V infinity(kInfinity);
+  LogitRange<V> range{-infinity, infinity, {infinity, infinity}, no_flaw<V>()};
+  run.each([&](auto& at) {
+    const V x = at[0];
+    at.raise(range.high, select(x < infinity, x, infinity));
+    at.lower(range.low, select(x > lowest, x, infinity));
+  });
+  if (any(range.high == infinity)) {
+    range.flaw = find_flaw(run, 0);
+    range.high = -infinity;
+    run.each_rarely([&](auto& at) { at.raise(range.high, without_nan(at[0])); });
+  }
+  if (any(greedy)) range.peak = find_first(run, [&](auto& at) { return at[0] == range.high; });
+  return range;
+}
+
+template <class T, class W>
+RLGUARD_INLINE MaskOf<W> is_greedy(W temperature) {
+  const W rounded = round_to<T>(temperature);
+  return is_finite(rounded) && rounded <= W(0);
 }
 
 /// Input: logits. Row input: the temperature. Row output: what the gradient is divided by, or 0 for
 /// a row that has none.
-struct Temperature : Formula {
+struct Temperature : OverVocabulary {
   static constexpr int kInputs = 1;
   static constexpr int kOutputs = 1;
   static constexpr int kRowInputs = 1;
@@ -36,8 +65,6 @@ struct Temperature : Formula {
   static constexpr bool kAdds = false;
   static constexpr bool kCountsRows = true;
   using Params = TemperatureParams;
-
-  static constexpr Domain domain(int /*input*/) { return Domain::kUnchecked; }
 
   enum Mode : uint8_t {
     kDivide,  ///< logits / T.
@@ -57,53 +84,23 @@ struct Temperature : Formula {
 
   template <class T, class W>
   RLGUARD_INLINE static Plan<W> prepare(const Params& /*params*/, const Array<W, 1>& in) {
-    const W temperature = round_to<T>(in[0]);
-    const MaskOf<W> finite = is_finite(temperature);
-    return {only(finite && temperature <= W(0), W(kGreedy)),
-            select(finite && temperature > W(0), temperature, W(1)),
-            W(0),
-            {W(0), W(0)}};
+    return {only(is_greedy<T>(in[0]), W(kGreedy)), divisor_for<T>(in[0]), W(0), {W(0), W(0)}};
   }
 
   template <class Run, class V>
   RLGUARD_INLINE static LogitRange<V> scan(const Params& params, const Plan<V>& plan, Run& run) {
-    const V infinity(kInfinity);
-    const V lowest(-params.largest);
-    const Place<V> nowhere{infinity, infinity};
-    LogitRange<V> range{-infinity, infinity, nowhere, {V(kNoFault), V(0), nowhere}};
-    run.each([&](auto& at) {
-      const V x = at[0];
-      at.raise(range.high, select(x < infinity, x, infinity));
-      at.lower(range.low, select(x > lowest, x, infinity));
-    });
-    if (any(range.high == infinity)) {
-      range.flaw.place = find_first(run, [&](auto& at) { return !(at[0] < infinity); });
-      range.high = -infinity;
-      run.each_rarely([&](auto& at) {
-        at.raise(range.high, without_nan(at[0]));
-        at.add(range.flaw.kind, only(at.place() == range.flaw.place, fault_of(at[0])));
-      });
-    }
-    if (any(plan.mode == V(kGreedy))) {
-      range.peak = find_first(run, [&](auto& at) { return at[0] == range.high; });
-    }
-    return range;
+    return scan_range(run, V(-params.largest), plan.mode == V(kGreedy));
   }
 
   template <class T, class W>
   RLGUARD_INLINE static Plan<W> finish(const Params& params, const LogitRange<W>& range,
                                        Row<Temperature, W>& row) {
-    const W zero(0);
     const W largest(params.largest);
     Plan<W> plan = prepare<T>(params, row.in);
 
-    const W bad_temperature = only(!is_finite(row.in[0]), fault_of(row.in[0]));
-    const MaskOf<W> all_banned = range.high == W(-kInfinity);
-    const Finding<W> other{
-        select(all_banned, W(kIsNegInf), bad_temperature), one_if<W>(!all_banned), {zero, zero}};
-    row.fault = select_fields<W>(range.flaw.kind > zero, range.flaw, other);
-    row.fault.kind = only(row.used > zero, row.fault.kind);
-    const MaskOf<W> bad = row.fault.kind > zero;
+    const MaskOf<W> bad =
+        judge(row, first_fault<W>(range.flaw, row_fault(range.high == W(-kInfinity), range.high, 0),
+                                  row_fault(!is_finite(row.in[0]), row.in[0], 1)));
 
     // A ban by the lowest finite value holds without a shift unless the peak would sink to it.
     const W high = range.high / plan.divisor;
@@ -143,22 +140,14 @@ struct Temperature : Formula {
       at.put(0, select(plan.mode > V(kShift), only(!wins, banned), divided(x, x - plan.shift)));
     });
   }
-
- private:
-  template <class V>
-  RLGUARD_INLINE static V without_nan(V x) {
-    return select(is_nan(x), V(-kInfinity), x);
-  }
 };
 
 /// The base of both gradients. Inputs: the scaled logits and their incoming gradient. Row input:
 /// the row output of Temperature.
-struct FromScaledLogits : Formula {
+struct FromScaledLogits : OverVocabulary {
   static constexpr int kInputs = 2;
   static constexpr int kRowInputs = 1;
   using Params = TemperatureParams;
-
-  static constexpr Domain domain(int /*input*/) { return Domain::kUnchecked; }
 
   /// False for banned and saturated entries; true for the NaN of a propagated row.
   template <class V>

@@ -8,7 +8,7 @@
 //   slope(at)          the loss's derivative in input 0, times kLift; and likewise
 //   exact_slope(at)
 //
-// `Objective::is_share(k)` says that term k is 0 or 1, and so never needs care. An objective that
+// `Objective::term(k)` says what values term k takes. An objective that
 // clamps a log-ratio also has `is_clamped(at)`, and a `usual_gap(params)` within which that is
 // false.
 #pragma once
@@ -28,6 +28,12 @@ RLGUARD_INLINE V unlifted(V scale) {
   const MaskOf<V> usual = (abs(scale) >= V(0x1p-70) && abs(scale) <= V(0x1p24)) || scale == V(0);
   return select(usual, scale * V(1 / kLift), V(kNan));
 }
+
+enum class Term : uint8_t {
+  kAny,
+  kShare,  ///< 0 or 1, which never needs care.
+  kZero,
+};
 
 struct Reduction {
   enum Divisor : uint8_t { kOne, kTokens, kRows, kGiven };
@@ -51,7 +57,7 @@ RLGUARD_INLINE V unless_clamped(const On& objective, At& at, V x) {
   if constexpr (kIsUsual<At>) {
     return x;
   } else {
-    return only(!objective.is_clamped(at), x);
+    return unless(objective.is_clamped(at), x);
   }
 }
 
@@ -166,12 +172,14 @@ struct TokenLoss : ReducedLoss<Objective> {
       const Array<V, kTerms> terms = objective.terms(at);
       if constexpr (ClampsLogRatio<Objective> && !kIsUsual<At>)
         at.clamped(objective.is_clamped(at));
-      repeat<kTerms>([&](int k) { at.add(plain[k], terms[k]); });
+      repeat<kTerms>([&](int k) {
+        if (Objective::term(k) != Term::kZero) at.add(plain[k], terms[k]);
+      });
     });
     plain[0] = plain[0] * V(1 / kLift);
     State<V> sums{};
     repeat<kTerms>([&](int k) {
-      sums[k] = Objective::is_share(k)
+      sums[k] = Objective::term(k) != Term::kAny
                     ? BigSum<V>{plain[k], V(0)}
                     : big_sum(run, plain[k], [&](auto& at) { return objective.exact_term(at, k); });
     });

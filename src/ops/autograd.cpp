@@ -1,6 +1,7 @@
 // One autograd node for all operators: it saves the arguments and calls the backward operator.
 #include "ops/autograd.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -73,7 +74,8 @@ struct GuardedOp : torch::autograd::Function<GuardedOp> {
     const int64_t needs = context->saved_data["needs"].toInt();
     const variable_list tensors = context->get_saved_variables();
     const auto& others = context->saved_data["arguments"].toTupleRef().elements();
-    Stack stack{needs};
+    const bool is_plain = !at::GradMode::is_enabled() && !at::areAnyTensorSubclassLike(tensors);
+    Stack stack{needs | (is_plain ? ops::Call::kMayOverwrite : 0)};
     for (const at::Tensor& gradient : gradients) {
       stack.push_back(gradient.defined() ? c10::IValue(gradient) : c10::IValue());
     }
@@ -125,6 +127,30 @@ void ops::call_with_autograd(const Operator& definition, const c10::OperatorHand
   const variable_list outputs = GuardedOp::apply(at::TensorList(inputs), &call);
   if (call.in_place()) return;
   std::ranges::copy(outputs, stack->end() - std::ssize(op.schema().returns()));
+}
+
+void ops::call_backward_with_autograd(const Operator& definition, const c10::OperatorHandle& op,
+                                      Stack* stack) {
+  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  const auto is_tracked = [](const c10::IValue& x) {
+    return is_tensor(x) && x.toTensor().requires_grad();
+  };
+  Tensors twins;
+  if (at::GradMode::is_enabled() && std::ranges::any_of(arguments, is_tracked)) {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    twins =
+        definition.derivative.differentiable(Call(definition.name, op.schema(), arguments, true));
+  }
+  Invocation{definition, op, *stack}.call_below_autograd();
+  for (size_t k = 0; k < twins.size(); ++k) {
+    c10::IValue& result = torch::jit::peek(*stack, k, twins.size());
+    const at::Tensor gradient = result.toTensor();
+    if (gradient.sym_sizes() != twins[k].sym_sizes()) continue;  // It was not asked for.
+    // The kernel's values, with the twin's history.
+    const at::Tensor tracked = twins[k].to(gradient.scalar_type(), false, true);
+    tracked.tensor_data().copy_(gradient);
+    result = tracked;
+  }
 }
 
 }  // namespace rlguard

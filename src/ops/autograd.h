@@ -13,4 +13,8 @@ std::string backward_name(const std::string& name);
 void call_with_autograd(const Operator& definition, const c10::OperatorHandle& op,
                         torch::jit::Stack* stack);
 
+/// The same for the backward operator of one whose derivative is `differentiable`.
+void call_backward_with_autograd(const Operator& definition, const c10::OperatorHandle& op,
+                                 torch::jit::Stack* stack);
+
 }  // namespace rlguard::ops

@@ -70,6 +70,10 @@ class Call {
   Input gradient(int k) const;
   /// In a backward pass: the k-th saved output.
   at::Tensor saved(int k) const;
+  /// In a backward pass: whether a gradient may be written over an argument. Not while a compiler
+  /// traces the pass, or autograd records it.
+  bool may_overwrite() const { return ((*this)["needs"].toInt() & kMayOverwrite) != 0; }
+  static constexpr int64_t kMayOverwrite = int64_t{1} << 32;
   /// In a backward pass: room for the gradient of argument k, or undefined if none is needed.
   at::Tensor gradient_for(int k, const Input& argument) const;
 

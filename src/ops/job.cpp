@@ -32,10 +32,10 @@ at::Tensor dense(const at::Tensor& tensor, at::IntArrayRef sizes) {
   return tensor.reshape(aligned).expand(sizes).contiguous();
 }
 
-void launch_on(const kernels::Backend& backend, const Job& job, kernels::Launch launch) {
+void launch_on(kernels::Backend::Kernel kernel, const Job& job, kernels::Launch launch) {
   if (lower(job, launch)) {
     TorchServices services(job.data().device());
-    backend.run(launch, services);
+    kernel(launch, services);
     return;
   }
   // More separate dimensions than a kernel can index: only a permuted tensor of rank 6 or more.
@@ -48,7 +48,7 @@ void launch_on(const kernels::Backend& backend, const Job& job, kernels::Launch 
   if (launch.in_place) copy.outputs[0] = copy.data();
   TORCH_INTERNAL_ASSERT(lower(copy, launch));
   TorchServices services(job.data().device());
-  backend.run(launch, services);
+  kernel(launch, services);
   if (launch.in_place) job.outputs[0].copy_(copy.outputs[0]);
 }
 
@@ -79,7 +79,8 @@ at::Tensor run_formula(FormulaInfo formula, const Job& job, const void* params) 
   launch.float64 = job.float64 || formula.recurs;
   launch.params = params;
   if (health.defined()) {
-    const kernels::Label label = label_of(job, formula.counts_rows);
+    const kernels::Label label =
+        label_of(job.whole != nullptr ? *job.whole : job, formula.counts_rows);
     std::memcpy(launch.label, &label, sizeof label);
   }
 
@@ -87,15 +88,26 @@ at::Tensor run_formula(FormulaInfo formula, const Job& job, const void* params) 
   if (const kernels::Backend* backend = backend_for(data)) {
     launch.health = health.defined() ? health.mutable_data_ptr<int64_t>() : nullptr;
     launch.in_place = !job.outputs.empty() && job.outputs[0].is_same(data);
-    launch_on(*backend, job, launch);
+    launch_on(backend->run, job, launch);
   } else {
     portable::run(formula.index, job, params, launch.label, health);
   }
 
-  if (job.guard.raises && health[kernels::kBad].item<int64_t>() > 0) {
-    throw NonFiniteError(describe(health));
-  }
+  raise_if_asked(job.guard, health);
   return health;
+}
+
+void raise_if_asked(const Guard& guard, const at::Tensor& health) {
+  if (guard.raises && health[kernels::kBad].item<int64_t>() > 0)
+    throw NonFiniteError(describe(health));
+}
+
+void draw(const Job& job, const math::SampleParams& params) {
+  if (job.data().is_meta()) return;
+  const c10::DeviceGuard device_guard(job.data().device());
+  const kernels::Backend* backend = backend_for(job.data());
+  if (backend == nullptr) return portable::draw(job, params);
+  launch_on(backend->draw, job, {.float64 = job.float64, .params = &params});
 }
 
 }  // namespace rlguard::ops

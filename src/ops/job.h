@@ -63,6 +63,8 @@ struct Job {
   bool doubts_offsets = false;
   /// If `inputs[0]` is a reshaped argument, the argument: culprits are named by its indices.
   at::Tensor shown;
+  /// If this is some of the rows of a larger job, that job: the health takes its shapes.
+  const Job* whole = nullptr;
 
   const at::Tensor& data() const { return inputs[0].tensor; }
   int64_t row_dim() const { return dim >= 0 ? dim : std::max<int64_t>(data().dim() - 1, 0); }
@@ -78,6 +80,12 @@ struct FormulaInfo {
 };
 
 at::Tensor run_formula(FormulaInfo formula, const Job& job, const void* params);
+
+/// Throws NonFiniteError if the policy is "raise" and a value was bad.
+void raise_if_asked(const Guard& guard, const at::Tensor& health);
+
+/// Samples on the back end for the data's device; see kernels/draws.h.
+void draw(const Job& job, const math::SampleParams& params);
 
 /// Runs F on the back end for the data's device. Returns the health, unless the guard wants none.
 template <class F>

@@ -20,6 +20,9 @@ struct Derivative {
   /// Backward sees the first result in place of the first argument. An in-place operator does not
   /// return the tensor that it writes, since a compiler could not then functionalise it.
   bool reads_result = false;
+  /// The same gradients in ATen operations, whose own derivatives then stand for the kernel's.
+  /// Without it, a second derivative is refused.
+  Kernel differentiable = nullptr;
 };
 
 struct Operator {
@@ -46,6 +49,10 @@ Operators advantage_operators();
 Operators rollout_operators();
 Operators density_operators();
 Operators screen_operators();
+Operators token_log_prob_operators();
+Operators linear_log_prob_operators();
+Operators divergence_operators();
+Operators sample_operators();
 
 /// The job of an operation that reduces `x` along its `dim` argument, or over all of it.
 Job job_along_dim(const Call& call, Kinds kinds);

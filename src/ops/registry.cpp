@@ -17,7 +17,8 @@ const Operators& all_operators() {
     for (const auto family :
          {log_ratio_operators, temperature_operators, normalize_operators, statistics_operators,
           running_stats_operators, loss_operators, advantage_operators, rollout_operators,
-          density_operators, screen_operators}) {
+          density_operators, screen_operators, token_log_prob_operators, linear_log_prob_operators,
+          divergence_operators, sample_operators}) {
       std::ranges::move(family(), std::back_inserter(joined));
     }
     return joined;
@@ -55,14 +56,18 @@ class DeviceKernel : public c10::OperatorKernel {
 
 class AutogradKernel : public c10::OperatorKernel {
  public:
-  explicit AutogradKernel(const Operator& definition) : definition_(definition) {}
+  using Caller = decltype(&call_with_autograd);
+
+  AutogradKernel(const Operator& definition, Caller caller)
+      : definition_(definition), caller_(caller) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) const {
-    call_with_autograd(definition_, op, stack);
+    caller_(definition_, op, stack);
   }
 
  private:
   const Operator& definition_;
+  Caller caller_;
 };
 
 void bump_versions(const c10::OperatorHandle& op, Stack* stack) {
@@ -107,6 +112,11 @@ void define_backward(torch::Library& library, const Operator& definition) {
       numbered("Tensor saved", derivative.saved), definition.arguments, returns);
   library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
   implement(library, name, definition, true);
+  if (derivative.differentiable != nullptr) {
+    library.impl(name.c_str(), boxed<AutogradKernel>(c10::DispatchKey::Autograd, definition,
+                                                     call_backward_with_autograd));
+    return;
+  }
   // This refuses a second derivative, by the backward operator's name.
   library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Autograd,
                                              torch::autograd::autogradNotImplementedFallback()));
@@ -120,7 +130,8 @@ void define(torch::Library& library, const Operator& definition) {
   if (definition.random) tags.push_back(at::Tag::nondeterministic_seeded);
   library.def(torch::schema(schema.c_str()), std::as_const(tags));
   implement(library, definition.name, definition, false);
-  library.impl(name, boxed<AutogradKernel>(c10::DispatchKey::Autograd, definition));
+  library.impl(name,
+               boxed<AutogradKernel>(c10::DispatchKey::Autograd, definition, call_with_autograd));
   if (definition.arguments.find('!') != std::string::npos) {
     library.impl(name, torch::dispatch(c10::DispatchKey::ADInplaceOrView,
                                        torch::CppFunction::makeFromBoxedFunction<bump_versions>()));

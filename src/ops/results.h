@@ -48,6 +48,13 @@ inline at::Tensor per_row(const Job& job, at::ScalarType dtype) {
   return new_tensor(job.data(), row_sizes(job), dtype);
 }
 
+/// `count` values for each row in the compute type, along a first dimension.
+inline at::Tensor stacked_per_row(const Job& job, int count) {
+  c10::SymDimVector sizes = row_sizes(job);
+  sizes.insert(sizes.begin(), count);
+  return new_tensor(job.data(), sizes, compute_dtype(job));
+}
+
 /// Room for a row output.
 inline at::Tensor per_row_or_pool(const Job& job, at::ScalarType dtype) {
   return job.pooled ? new_tensor(job.data(), {}, dtype) : per_row(job, dtype);

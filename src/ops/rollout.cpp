@@ -57,6 +57,10 @@ void read_rules(const Call& call, math::CorrectionParams& params) {
     Interval given{bounds[2 * i], bounds[2 * i + 1]};
     const bool has_low = given.low != kNoLowBound;
     if (has_low && statistic > 0) call.refuse(what, "be one threshold", "a low and a high");
+    if (!has_low && !(given.high >= (statistic == 0 ? 1 : 0))) {
+      call.refuse(what, statistic == 0 ? "be at least 1, or a low and a high" : "be at least 0",
+                  fmt::format("{}", given.high));
+    }
     if (!has_low) given.low = statistic == 0 ? 1 / given.high : 0;
     check_interval(call, what, given);
     if (statistic == 0) given = {std::log(given.low), std::log(given.high)};
@@ -79,7 +83,10 @@ math::CorrectionParams correction_params(const Call& call) {
     const double cap = call.bound("cap", kPositive);
     const bool has_floor = !call["floor"].isNone();
     params.kept = {has_floor ? call.number("floor", kNonNegative) : 0, cap};
-    check_interval(call, "floor and cap", params.kept);
+    if (params.kept.low > std::min(cap, math::kLargest<float>)) {
+      call.refuse("floor", fmt::format("be finite and at most cap ({})", cap),
+                  fmt::format("{}", params.kept.low));
+    }
     params.limits = {has_floor ? params.kept.low : 1 / cap, cap};
   }
   read_rules(call, params);

@@ -10,7 +10,7 @@ constexpr const char* kNames[math::Screen::kInputs] = {"tensors[0]", "tensors[1]
 Tensors screen(const Call& call) {
   const auto given = call["tensors"].toListRef();
   if (given.empty() || given.size() > std::size(kNames))
-    call.refuse("tensors", "be from 1 to 8 tensors", std::to_string(given.size()));
+    call.refuse("tensors", "be a list of 1 to 8", "a list of " + std::to_string(given.size()));
   const Input first = call.tensor(kNames[0], Kinds::kNumeric, given[0]);
   Job job{.guard = call.guard(), .by_position = true, .mask = call.mask(first), .inputs = {first}};
   for (size_t k = 1; k < given.size(); ++k) {

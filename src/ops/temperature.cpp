@@ -1,35 +1,18 @@
-#include <cmath>
-
-#include "ops/operator.h"
+#include "ops/logit_rows.h"
 
 namespace rlguard::ops {
 namespace {
 
 Input read_temperature(const Call& call, const Input& logits) {
   if (call["temperature"].isDouble()) return {{}, "temperature", call["temperature"].toDouble()};
-  Input temperature = call.tensor("temperature", Kinds::kNumeric);
-  const at::Tensor& given = temperature.tensor;
-  const int64_t rank = logits.tensor.dim();
-  if (given.dim() == 0) return temperature;
-  const bool column = broadcasts_over(given, logits.tensor, rank) && given.sym_size(-1) == 1;
-  if (!column && !broadcasts_over(given, logits.tensor, rank - 1)) {
-    call.refuse_shape(temperature, "hold one value for each row of", logits);
-  }
-  return temperature;
-}
-
-/// A number that float32 would round to 0 or infinity, or hold with few digits.
-bool needs_float64(double number) {
-  const double size = std::abs(number);
-  return std::isfinite(size) && size > 0 &&
-         (size < std::numeric_limits<float>::min() || size > math::kLargest<float>);
+  return read_row_tensor(call, "temperature", Kinds::kNumeric, call["temperature"], logits);
 }
 
 Job temperature_job(const Call& call) {
   const Input logits = call.tensor("logits", Kinds::kFloating);
   const Input temperature = read_temperature(call, logits);
   return {.guard = call.guard(),
-          .float64 = has_float64({logits, temperature}) || needs_float64(temperature.fill),
+          .float64 = has_float64(logits) || needs_float64(temperature),
           .inputs = {logits},
           .row_inputs = {temperature}};
 }

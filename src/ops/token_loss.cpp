@@ -83,13 +83,8 @@ Tensors LossJob::add_results(int metrics, int row_factors) {
   if (needs_row_counts()) job_.row_used = per_row(job_, dtype);
   job_.row_outputs = {per_token ? at::Tensor() : value, divisor};
   const at::Tensor means = add_metrics(job_, metrics);
-  at::Tensor factors;
-  if (row_factors > 0) {
-    c10::SymDimVector sizes = row_sizes(job_);
-    sizes.insert(sizes.begin(), row_factors);
-    factors = new_tensor(data, sizes, dtype);
-    for (int k = 0; k < row_factors; ++k) job_.saved_plans.push_back(factors[k]);
-  }
+  const at::Tensor factors = row_factors > 0 ? stacked_per_row(job_, row_factors) : at::Tensor();
+  for (int k = 0; k < row_factors; ++k) job_.saved_plans.push_back(factors[k]);
   return {value, job_.valid, means, {}, divisor, job_.row_used, factors};
 }
 

@@ -51,6 +51,14 @@ class Batch {
     each(body);
   }
 
+  template <class Body, class Close>
+  void each_in_blocks(Body body, Close close) {
+    each(body);
+    close();
+  }
+
+  static bool reaches(const Lanes& /*position*/) { return true; }
+
   template <class Step>
   void recur(int k, const Lanes& last, Step step) {
     const Position at(*this);

@@ -58,6 +58,7 @@ Lanes abs(const Lanes& x) { return x.tensor.abs(); }
 Lanes sqrt(const Lanes& x) { return x.tensor.sqrt(); }
 Lanes nearest_integer(const Lanes& x) { return x.tensor.round(); }
 Lanes exp(const Lanes& x) { return x.tensor.exp(); }
+Lanes exp2_normal(const Lanes& x) { return x.tensor.exp2(); }
 Lanes log(const Lanes& x) { return x.tensor.log(); }
 
 Lanes unit_for(const Lanes& x) {

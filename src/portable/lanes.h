@@ -46,6 +46,7 @@ LaneMask operator!(const LaneMask& mask);
 
 Lanes select(const LaneMask& mask, const Lanes& yes, const Lanes& no);
 Lanes only(const LaneMask& mask, const Lanes& value);
+inline Lanes unless(const LaneMask& mask, const Lanes& value) { return only(!mask, value); }
 Lanes min(const Lanes& a, const Lanes& b);
 Lanes max(const Lanes& a, const Lanes& b);
 Lanes abs(const Lanes& x);
@@ -53,6 +54,7 @@ Lanes sqrt(const Lanes& x);
 Lanes nearest_integer(const Lanes& x);
 Lanes exp(const Lanes& x);
 inline Lanes exp_normal(const Lanes& x) { return exp(x); }
+Lanes exp2_normal(const Lanes& x);
 Lanes log(const Lanes& x);
 Lanes unit_for(const Lanes& x);
 Lanes exponent_of(const Lanes& x);

@@ -44,6 +44,8 @@ class Call:
     name: str
     run: Callable
     differentiable: tuple[str, ...] = ("x",)
+    once: bool = False  # Its backward pass cannot be repeated, as gradcheck would.
+    twice: bool = False  # It has second derivatives.
     surrogate: bool = False  # The gradient is by design not the value's; the parity tests check it.
 
 
@@ -113,6 +115,43 @@ CALLS = [
         (),
     ),
     Call("drift", lambda b: rlguard.rollout_metrics(b.x, b.y, b.mask, veto=0.6), ()),
+    Call(
+        "log_probs",
+        lambda b: rlguard.token_log_probs(b.x, b.ids[:, 0], b.mask[:, 0], temperature=b.rows),
+    ),
+    Call(
+        "log_probs_in_place",
+        lambda b: rlguard.token_log_probs(
+            (b.x * 2)[:, 1:], b.ids[:, 0], entropy=False, inplace_backward=True
+        ),
+        once=True,
+    ),
+    Call(
+        "linear",
+        lambda b: rlguard.linear_token_log_probs(b.x, b.y, b.ids[:, 0], temperature=0.7),
+        ("x", "y"),
+    ),
+    Call(
+        "linear_bias",
+        lambda b: rlguard.linear_token_log_probs(
+            b.x, b.y, b.ids[:, 0], b.mask[:, 0], bias=b.rows, chunk_size=3
+        ),
+        ("x", "y", "rows"),
+    ),
+    Call(
+        "categorical_kl",
+        lambda b: rlguard.categorical_kl(b.x, b.y, b.mask[:, 0]),
+        ("x", "y"),
+        twice=True,
+    ),
+    Call(
+        "categorical_js",
+        lambda b: rlguard.categorical_js(b.x, b.y, b.mask[:, 0]),
+        ("x", "y"),
+        twice=True,
+    ),
+    # These settings leave one token, so that calls can be compared.
+    Call("sample", lambda b: rlguard.sample(b.x, temperature=b.rows - 1, top_k=1, top_p=0.9), ()),
     Call("packed_stats", packed(rlguard.masked_stats, "x", dim=-1)),
     Call("packed_gmpo", packed(rlguard.policy_loss, "x", "y", "y", kind="gmpo")),
     Call("packed_gae", packed(rlguard.gae, "x", "y", gamma=0.9), ()),
@@ -126,7 +165,9 @@ def parametrize(calls):
 
 each_call = parametrize(CALLS)
 each_differentiable_call = parametrize([call for call in CALLS if call.differentiable])
-each_true_gradient = parametrize([c for c in CALLS if c.differentiable and not c.surrogate])
+each_true_gradient = parametrize(
+    [c for c in CALLS if c.differentiable and not (c.surrogate or c.once)]
+)
 
 
 def tensors_of(result):

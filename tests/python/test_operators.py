@@ -52,7 +52,9 @@ def test_gradcheck(call, device):
 
     differentiable = [name for name, t in tensors_of(call.run(batch)).items() if t.requires_grad]
     assert differentiable
-    assert torch.autograd.gradcheck(run, [getattr(batch, name) for name in call.differentiable])
+    inputs = [getattr(batch, name) for name in call.differentiable]
+    assert torch.autograd.gradcheck(run, inputs)
+    assert not call.twice or torch.autograd.gradgradcheck(run, inputs)
 
 
 @each_call
@@ -134,8 +136,9 @@ def test_other_derivatives_are_refused_by_name(call):
     batch = Batch.draw("cpu").tracking(["x"])
     total = sum(t.sum() for t in tensors_of(call.run(batch)).values() if t.requires_grad)
     (gradient,) = torch.autograd.grad(total, batch.x, create_graph=True)
-    with pytest.raises(RuntimeError, match=r"rlguard::_\w+_backward"):
-        gradient.sum().backward()
+    if not call.twice:
+        with pytest.raises(RuntimeError, match=r"rlguard::_\w+_backward"):
+            gradient.sum().backward()
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(batch.y, batch.y.clone())
         with pytest.raises(NotImplementedError, match=r"rlguard::\S+ has no forward-mode"):
@@ -166,3 +169,24 @@ def test_works_under_activation_checkpointing():
     recomputed = torch.utils.checkpoint.checkpoint(loss, batch.x, use_reentrant=False)
     expected = torch.autograd.grad(loss(batch.x), batch.x)
     torch.testing.assert_close(torch.autograd.grad(recomputed, batch.x), expected, rtol=0, atol=0)
+
+
+def test_sample_draws_afresh_from_the_global_generator_when_compiled(device):
+    def twice(logits):
+        return rlguard.sample(logits, top_p=0.9).value, rlguard.sample(logits, top_p=0.9).value
+
+    logits = torch.randn(50, 100, device=device)
+    outcomes = []
+    for run in (twice, torch.compile(twice, fullgraph=True, backend="aot_eager")):
+        torch.manual_seed(1)
+        outcomes.append(run(logits))
+    torch.testing.assert_close(*outcomes)
+    assert not torch.equal(*outcomes[1])
+
+
+def test_autocast_does_not_reach_the_output_layer(device):
+    batch = Batch.draw(device).tracking(["x", "y", "rows"])
+    (call,) = (call for call in CALLS if call.name == "linear_bias")
+    with torch.autocast(device):
+        actual = with_gradients(call.run(batch), call, batch)
+    torch.testing.assert_close(actual, with_gradients(call.run(batch), call, batch), rtol=0, atol=0)

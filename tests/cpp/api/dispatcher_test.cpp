@@ -23,8 +23,10 @@ std::map<std::string, std::vector<c10::OperatorHandle>> registered_operators() {
 }
 
 TEST(Dispatcher, EveryPublicOperatorIsHeldToTheLaws) {
-  // These take no data that could be masked or bad, and have tests of their own.
-  std::set<std::string> covered = {"normc_", "running_stats_merge"};
+  // These take no data that could be bad, are random, or have arguments of unrelated shapes. Each
+  // has tests of its own.
+  std::set<std::string> covered = {"normc_", "running_stats_merge", "sample",
+                                   "linear_token_log_probs"};
   for (const Operation& operation : operations()) covered.insert(operation.name);
   std::set<std::string> registered;
   for (const auto& [name, overloads] : registered_operators()) {

@@ -46,6 +46,62 @@ TEST_F(Errors, CommonArguments) {
                  "'raise', but got 'ignore'");
 }
 
+TEST_F(Errors, OverAVocabulary) {
+  const at::Tensor tokens = ones({2}, at::kLong);
+  EXPECT_REFUSED(ValueError, token_log_probs(x, longs),
+                 "token_log_probs: tokens must have all dimensions but the last of logits [2, 3], "
+                 "but got shape [2, 3]");
+  EXPECT_REFUSED(TypeError, token_log_probs(x, ones({2})),
+                 "token_log_probs: tokens must be an integer tensor, but got float32");
+  EXPECT_REFUSED(ValueError, token_log_probs(x, tokens, x),
+                 "token_log_probs: mask must have the same size, or 1, in each dimension but the "
+                 "last of logits [2, 3], but got shape [2, 3]");
+  EXPECT_REFUSED(ValueError, token_log_probs(ones({}), tokens),
+                 "token_log_probs: logits must have a last dimension of at most 16777216 tokens, "
+                 "but got shape []");
+  EXPECT_REFUSED(ValueError, sample(ones({}).expand({1 << 25})),
+                 "sample: logits must have a last dimension of at most 16777216 tokens, but got "
+                 "shape [33554432]");
+  EXPECT_REFUSED(ValueError,
+                 token_log_probs(ones({3}).expand({2, 3}), tokens, {}, {.inplace_backward = true}),
+                 "token_log_probs: logits must have memory of its own for each element, but got an "
+                 "expanded tensor");
+  EXPECT_REFUSED(
+      ValueError, categorical_kl(x, ones({2, 4})),
+      "categorical_kl: q_logits must have the shape of p_logits [2, 3], but got shape [2, 4]");
+  EXPECT_REFUSED(ValueError, linear_token_log_probs(x, ones({3, 5}), tokens),
+                 "linear_token_log_probs: weight must be [at most 16777216 tokens, the last "
+                 "dimension] of hidden [2, 3], but got shape [3, 5]");
+  EXPECT_REFUSED(ValueError,
+                 linear_token_log_probs(x, ones({5, 3}), tokens, {}, {.bias = ones({3})}),
+                 "linear_token_log_probs: bias must hold one value for each row of weight [5, 3], "
+                 "but got shape [3]");
+  EXPECT_REFUSED(ValueError, linear_token_log_probs(x, ones({5, 3}), tokens, {}, {.chunk_size = 0}),
+                 "linear_token_log_probs: chunk_size must be at least 1, but got 0");
+}
+
+TEST_F(Errors, Sample) {
+  EXPECT_REFUSED(ValueError, sample(x, {.temperature = kNan}),
+                 "sample: temperature must be finite, but got nan");
+  EXPECT_REFUSED(ValueError, sample(x, {.top_k = -2}),
+                 "sample: top_k must be a whole number of at least -1, but got -2");
+  EXPECT_REFUSED(ValueError, sample(x, {.top_k = 0.9}),
+                 "sample: top_k must be a whole number of at least -1, but got 0.9");
+  EXPECT_REFUSED(TypeError, sample(x, {.top_k = ones({2})}),
+                 "sample: top_k must be an integer tensor, but got float32");
+  EXPECT_REFUSED(ValueError, sample(x, {.top_p = 0.0}),
+                 "sample: top_p must be greater than 0 and at most 1, but got 0");
+  EXPECT_REFUSED(ValueError, sample(x, {.min_p = 1.5}),
+                 "sample: min_p must be from 0 to 1, but got 1.5");
+  EXPECT_REFUSED(
+      ValueError, sample(x, {.top_p = ones({3})}),
+      "sample: top_p must hold one value for each row of logits [2, 3], but got shape [3]");
+  EXPECT_REFUSED(ValueError, sample(x, {.fallback_token = 3}),
+                 "sample: fallback_token must be from 0 to 2, but got 3");
+  EXPECT_REFUSED(ValueError, sample(ones({2, 0})),
+                 "sample: logits must hold at least one token, but got shape [2, 0]");
+}
+
 TEST_F(Errors, LogRatio) {
   EXPECT_REFUSED(
       ValueError, masked_log_ratio(x, ones({2, 1})),
@@ -271,9 +327,8 @@ TEST_F(Errors, Rollout) {
                  "rollout_correction: level must be one of 'token', 'sequence', but got 'row'");
   EXPECT_REFUSED(ValueError, correct({.cap = 0}),
                  "rollout_correction: cap must be greater than 0, but got 0");
-  EXPECT_REFUSED(
-      ValueError, correct({.floor = 3}),
-      "rollout_correction: floor and cap must have 0 <= low <= high, but got low 3 and high 2");
+  EXPECT_REFUSED(ValueError, correct({.floor = 3}),
+                 "rollout_correction: floor must be finite and at most cap (2), but got 3");
   EXPECT_REFUSED(ValueError, correct({.band = std::pair(2.0, 1.0)}),
                  "rollout_correction: band must have 0 <= low <= high, but got low 2 and high 1");
   EXPECT_REFUSED(ValueError, reject({"seq_max_k1", 2}),
@@ -284,8 +339,8 @@ TEST_F(Errors, Rollout) {
       ValueError, reject({"token_k2", 2, 1}),
       "rollout_correction: reject['token_k2'] must be one threshold, but got a low and a high");
   EXPECT_REFUSED(ValueError, reject({"token_k1", 0.5}),
-                 "rollout_correction: reject['token_k1'] must have 0 <= low <= high, but got low 2 "
-                 "and high 0.5");
+                 "rollout_correction: reject['token_k1'] must be at least 1, or a low and a high, "
+                 "but got 0.5");
   EXPECT_REFUSED(ValueError, rollout_metrics(x, x, {}, {.veto = 0}),
                  "rollout_metrics: veto must be finite and greater than 0, but got 0");
   EXPECT_REFUSED(ValueError, rollout_metrics(x, x, {}, {.clamp = 31}),
@@ -296,9 +351,10 @@ TEST_F(Errors, DensitiesAndScreening) {
   EXPECT_REFUSED(
       ValueError, tanh_normal_log_prob(x, x, ones({2})),
       "tanh_normal_log_prob: scale must broadcast to the shape of u [2, 3], but got shape [2]");
-  EXPECT_REFUSED(ValueError, screen({}), "screen: tensors must be from 1 to 8 tensors, but got 0");
+  EXPECT_REFUSED(ValueError, screen({}),
+                 "screen: tensors must be a list of 1 to 8, but got a list of 0");
   EXPECT_REFUSED(ValueError, screen(std::vector(9, x)),
-                 "screen: tensors must be from 1 to 8 tensors, but got 9");
+                 "screen: tensors must be a list of 1 to 8, but got a list of 9");
   EXPECT_REFUSED(ValueError, screen({x, ones({3})}),
                  "screen: tensors[1] must hold a value for each token or each row of tensors[0] "
                  "[2, 3], but got shape [3]");

@@ -1,4 +1,7 @@
 // More than 2^31 elements, which no 32-bit count or offset survives.
+#include <ATen/ops/arange.h>
+#include <torch/csrc/autograd/autograd.h>
+
 #include "rlguard/rlguard.h"
 #include "support/fixture.h"
 
@@ -39,6 +42,33 @@ TEST_P(Huge, CountsOffsetsAndIndicesAreWideEnough) {
   EXPECT_TRUE(equals(logits.slice(0, -2).slice(1, -2), {2, 6, -kInf, 2}));
   EXPECT_TRUE(equals(logits.select(1, 0), Values(kRows, 2)));
   EXPECT_TRUE(contains(out.health.str(), "logits[14199, 151934] is nan"));
+}
+
+TEST_P(Huge, EveryRowOfLogitsIsScoredAndSampled) {
+  // Row r has one logit that holds half of the mass, at token r.
+  const at::Tensor tokens = at::arange(kRows, scalar(0, at::kLong).options());
+  const at::Tensor logits = scalar(0, at::kHalf).new_zeros({kRows, kVocabulary});
+  logits.diagonal().fill_(12);
+  logits[-1][-2].fill_(kNan);
+  const double sum = std::exp(12) + kVocabulary - 1;
+  const auto all_but_last = [](double usual, double last) {
+    Values values(kRows, usual);
+    values.back() = last;
+    return values;
+  };
+
+  const Sampled drawn = sample(logits, {.min_p = 0.5, .fallback_token = kRows - 1});
+  EXPECT_TRUE(same_bits(drawn.value, tokens));
+  EXPECT_TRUE(equals(drawn.log_prob, all_but_last(0, kNan)));
+
+  const TokenLogProbs out =
+      token_log_probs(logits.requires_grad_(), tokens, {}, {.inplace_backward = true});
+  EXPECT_TRUE(near(out.value, all_but_last(12 - std::log(sum), kNan), 2 * kFloatBound));
+  EXPECT_TRUE(contains(out.health.str(), "logits[14199, 151934] is nan"));
+  const at::Tensor gradient =
+      torch::autograd::grad({out.value}, {logits}, {scalar(1024).expand({kRows})})[0];
+  EXPECT_TRUE(near(gradient.diagonal(), all_but_last(1024 * (kVocabulary - 1) / sum, 0), 1e-3));
+  EXPECT_TRUE(near(gradient.select(1, -1), all_but_last(-1024 / sum, 0), 1e-3));
 }
 
 }  // namespace

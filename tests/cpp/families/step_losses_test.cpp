@@ -153,8 +153,15 @@ TEST_P(Aggregate, APackedBatchMayHaveNoRows) {
   EXPECT_EQ(counts_of(out.health), Counts{});
 }
 
-TEST_P(Aggregate, EachBadOffsetIsCounted) {
-  const Loss out = aggregate(vec({1, 2, 3}), {}, {.offsets = vec({1, 1, 2, 2}, at::kLong)});
+TEST_P(Aggregate, EachBadOffsetIsCountedWhereItCannotBeRefused) {
+  const auto call = [&] {
+    return aggregate(vec({1, 2, 3}), {}, {.offsets = vec({1, 1, 2, 2}, at::kLong)});
+  };
+  if (subject().on_host()) {
+    EXPECT_TRUE(contains(message_of<c10::ValueError>(call), "offsets[0] = 1"));
+    return;
+  }
+  const Loss out = call();
   EXPECT_EQ(counts_of(out.health).out_of_domain, 2);
   EXPECT_TRUE(contains(out.health.str(), "aggregate: offsets[0] is "));
 }

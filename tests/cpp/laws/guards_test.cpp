@@ -124,8 +124,9 @@ Call padded_with(const Operation& operation, Call call, double value) {
         masked.logical_not().expand(call.shape()).sum_to_size(argument.sizes());
     argument.masked_fill_(readers.eq(0), value);
   }
-  call.edit_incoming = [=](const std::string& /*field*/, const at::Tensor& gradient) {
-    if (gradient.sizes() == masked.sizes()) return gradient.masked_fill(masked, value);
+  call.edit_incoming = [value, keeps = *call.mask](const std::string& /*field*/,
+                                                   const at::Tensor& gradient) {
+    if (gradient.sizes() == keeps.sizes()) return gradient.masked_fill(keeps.logical_not(), value);
     return gradient;
   };
   return call;
@@ -169,9 +170,9 @@ TEST_P(Padding, IsWhatASkippedPositionBecomes) {
       std::erase_if(expected.fields, [](const auto& field) {
         return field.first.starts_with("rollout_corr/nonfinite");
       });
-      if (operation().skipped_is_nan) {
-        at::Tensor& value = expected.fields.at("value");
-        value = value.masked_fill(place(faulty.mask->ne(*masked.mask)), kNan);
+      for (auto& [name, value] : expected.fields) {
+        if (operation().skipped_is_nan)
+          value = value.masked_fill(place(faulty.mask->ne(*masked.mask)), kNan);
       }
       EXPECT_TRUE(same_numbers(outcome_of(faulty), expected)) << describe(operation(), faulty);
     }

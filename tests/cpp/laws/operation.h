@@ -1,7 +1,7 @@
 // A row of the table of operations: all that the law suite needs to know about one of them.
 //
 // To put a new operation under every law, write its formula among the references and add a row to
-// table.cpp or step_table.cpp for each set of options that takes another path.
+// one of the tables for each set of options that takes another path.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -80,6 +80,11 @@ struct Operation {
   Reach reach = Reach::kNoOther;
   /// The last dimension holds logits: a position is a row of them, and -inf is a ban.
   bool over_vocabulary = false;
+  /// So is the lowest finite value, and a row of nothing but bans is bad.
+  bool bans_lowest = false;
+  /// A row is also bad if its `token_of` is banned.
+  bool picks_token = false;
+  bool twice_differentiable = false;
   bool takes_mask = true;
   bool takes_offsets = false;
   bool returns_valid = true;

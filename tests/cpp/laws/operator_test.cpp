@@ -124,11 +124,18 @@ TEST_P(Backward, LetsAScaledLossOverflow) {
   EXPECT_TRUE(is_right(call));
 }
 
-TEST_P(Backward, RefusesASecondDerivativeByName) {
+// The families test that a second derivative is right.
+TEST_P(Backward, GivesASecondDerivativeOrRefusesItByName) {
   const Call call = placed(call_of({3, 5}), subject().device);
-  const std::string message = message_of<c10::Error>(
-      [&] { evaluate(operation(), call, /*create_graph=*/true).gradients[0].sum().backward(); });
-  EXPECT_TRUE(contains(message, operation().name));
+  const Outcome outcome = evaluate(operation(), call, /*create_graph=*/true);
+  EXPECT_TRUE(identical(outcome, evaluate(operation(), call)));
+  const auto again = [&] { outcome.gradients[0].square().sum().backward(); };
+  if (operation().twice_differentiable) {
+    again();
+    EXPECT_GT(call.data[0].grad().abs().sum().item<double>(), 0);
+  } else {
+    EXPECT_TRUE(contains(message_of<c10::Error>(again), operation().name));
+  }
 }
 
 TEST_P(Backward, RefusesForwardModeByName) {

@@ -18,7 +18,8 @@ struct Operand {
 };
 
 struct Fault {
-  size_t argument;
+  std::string_view argument;
+  at::IntArrayRef shape;
   int64_t index;  // In that argument.
   Wide value;
 };
@@ -88,24 +89,31 @@ class Oracle {
     return operand;
   }
 
+  Wide lowest_of(size_t argument) const {
+    const at::Tensor& tensor = call_.data[argument];
+    return tensor.is_floating_point() ? -limits_of(tensor.scalar_type()).largest : -kInf;
+  }
+
   std::optional<Fault> fault_at(int64_t position) const {
     for (size_t a = 0; a < operands_.size(); ++a) {
-      const bool logits =
-          operation_.over_vocabulary && operation_.arguments[a].name.ends_with("logits");
-      std::optional<Fault> first_ban;
-      bool any_finite = false;
-      for (int64_t i = position * width_; i < (position + 1) * width_; ++i) {
-        const int64_t index = operands_[a].source[i];
-        const Fault fault{a, index, operands_[a].values[index].value()};
-        if (in_domain(fault.value, operation_.arguments[a].domain)) {
-          any_finite = true;
-        } else if (!logits || fault.value != -kInf) {
-          return fault;
-        } else if (!first_ban) {
-          first_ban = fault;
-        }
+      const Argument& argument = operation_.arguments[a];
+      const auto element = [&](int64_t column) -> Fault {
+        const int64_t index = operands_[a].source[position * width_ + column];
+        return {argument.name, call_.data[a].sizes(), index, operands_[a].values[index].value()};
+      };
+      const bool logits = operation_.over_vocabulary && argument.name.ends_with("logits");
+      const Wide ban = operation_.bans_lowest ? lowest_of(a) : -kInf;
+      Fault highest = element(0);
+      for (int64_t column = 0; column < width_; ++column) {
+        const Fault here = element(column);
+        if (!in_domain(here.value, argument.domain) && !(logits && here.value == -kInf))
+          return here;
+        highest.value = std::max(highest.value, here.value);
       }
-      if (!any_finite) return first_ban;
+      if (logits && highest.value <= ban) return highest;
+      if (logits && operation_.picks_token && element(token_of(position, width_)).value <= ban) {
+        return Fault{"tokens", position_shape_, position, 0};
+      }
     }
     return std::nullopt;
   }
@@ -119,9 +127,8 @@ class Oracle {
     counts.neg_inf += fault.value == -kInf ? 1 : 0;
     counts.out_of_domain += finite ? 1 : 0;
     if (counts.bad() > 1) return;
-    expected_.culprit =
-        c10::str(operation_.name, ": ", operation_.arguments[fault.argument].name,
-                 coordinates(fault.index, call_.data[fault.argument].sizes()), " is ");
+    expected_.culprit = c10::str(operation_.name, ": ", fault.argument,
+                                 coordinates(fault.index, fault.shape), " is ");
     if (!finite) expected_.culprit += c10::str(nan ? kNan : fault.value);
   }
 
@@ -182,6 +189,7 @@ class Oracle {
                     .float64_work = work_ == at::kDouble,
                     .bound = bound(work_)};
     for (const Operand& operand : operands_) {
+      problem.lowest.push_back(lowest_of(problem.arguments.size()));
       std::vector<Real>& argument = problem.arguments.emplace_back();
       argument.reserve(operand.source.size());
       for (const int64_t index : operand.source) argument.push_back(operand.values[index]);

@@ -16,6 +16,11 @@ using Shape = std::vector<int64_t>;
 /// Row-major indices, ascending.
 using Positions = std::vector<int64_t>;
 
+/// The token that a row of logits is scored at.
+inline int64_t token_of(int64_t row, int64_t width) {
+  return width == 0 ? 0 : (row * 7919 + width - 1) % width;
+}
+
 struct Tally {
   int64_t kept = 0;
   int64_t bad = 0;
@@ -25,6 +30,8 @@ struct Problem {
   Shape shape;
   /// Each argument, broadcast to `shape`.
   std::vector<std::vector<Real>> arguments;
+  /// Of each argument's dtype.
+  std::vector<Wide> lowest;
   /// The used positions: all, by row, and by the scopes that are reduced together.
   Positions used;
   std::vector<Positions> rows;
@@ -89,6 +96,9 @@ using StateOfElement = std::function<State(int64_t element)>;
 Answer log_ratio(const Problem& problem, double clamp);
 /// Without `number`, the temperature is the second argument.
 Answer temperature(const Problem& problem, std::optional<double> number);
+Answer token_log_probs(const Problem& problem, std::optional<double> number, bool entropy);
+Answer categorical_kl(const Problem& problem);
+Answer categorical_js(const Problem& problem);
 Answer l2_normalize(const Problem& problem);
 Answer whiten(const Problem& problem, double eps, double correction, bool center);
 Answer group_normalize(const Problem& problem, bool leave_one_out, bool scale, double eps);

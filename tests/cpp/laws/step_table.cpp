@@ -355,6 +355,7 @@ const std::vector<Operation>& variations() {
   static const std::vector<Operation> table = [] {
     std::vector<Operation> rows = loss_variations();
     std::ranges::move(other_variations(), std::back_inserter(rows));
+    std::ranges::move(vocabulary_variations(), std::back_inserter(rows));
     return rows;
   }();
   return table;

@@ -58,26 +58,12 @@ Operation log_ratio_row(std::string variant, const LogRatioOptions& options) {
       .takes_offsets = true};
 }
 
-// A copy that is no leaf and, unless its elements overlap, has the strides of the original.
-at::Tensor writable(const at::Tensor& tensor) {
-  if (std::ranges::count(tensor.strides(), 0) > 0) return tensor.clone();
-  return tensor.new_empty_strided(tensor.sizes(), tensor.strides()).copy_(tensor);
-}
-
 // Without `extent`, the temperature is a number.
 Operation temperature_row(std::string variant, std::optional<Argument::Extent> extent,
                           bool in_place = false) {
   const std::optional<double> number = extent ? std::nullopt : std::optional(0.7);
   std::vector<Argument> arguments = {{.name = "logits", .differentiable = true, .spread = 4}};
-  if (extent) {
-    // Some rows are greedy, but a lone temperature is not.
-    arguments.push_back({.name = "temperature",
-                         .extent = *extent,
-                         .differentiable = true,
-                         .may_be_integer = true,
-                         .mean = 1.3,
-                         .spread = extent == Argument::kScalar ? 0.05 : 1});
-  }
+  if (extent) arguments.push_back(temperatures(*extent));
   return {.name = in_place ? "apply_temperature_" : "apply_temperature",
           .variant = std::move(variant),
           .arguments = arguments,
@@ -340,6 +326,7 @@ const std::vector<Operation>& operations() {
   static const std::vector<Operation> table = [] {
     std::vector<Operation> rows = core_rows();
     std::ranges::move(step_rows(), std::back_inserter(rows));
+    std::ranges::move(vocabulary_rows(), std::back_inserter(rows));
     return rows;
   }();
   return table;

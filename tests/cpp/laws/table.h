@@ -1,6 +1,8 @@
 // What the rows of the table are made from.
 #pragma once
 
+#include <algorithm>
+
 #include "laws/operation.h"
 
 namespace rlguard::test {
@@ -23,6 +25,22 @@ inline Argument numbers(std::string name, bool differentiable = true) {
           .spread = 3};
 }
 
+/// Some rows are greedy, but a lone temperature is not.
+inline Argument temperatures(Argument::Extent extent, bool differentiable = true) {
+  return {.name = "temperature",
+          .extent = extent,
+          .differentiable = differentiable,
+          .may_be_integer = true,
+          .mean = 1.3,
+          .spread = extent == Argument::kScalar ? 0.05 : 1};
+}
+
+/// A copy that is no leaf and, unless its elements overlap, has the strides of the original.
+inline at::Tensor writable(const at::Tensor& tensor) {
+  if (std::ranges::count(tensor.strides(), 0) > 0) return tensor.clone();
+  return tensor.new_empty_strided(tensor.sizes(), tensor.strides()).copy_(tensor);
+}
+
 inline Result result_of(const Guarded& out) {
   return {{{"value", out.value}}, out.valid, out.health};
 }
@@ -41,5 +59,7 @@ Options for_call(Options options, const Call& call) {
 
 /// The losses, advantages, rollout correction and log-probabilities.
 std::vector<Operation> step_rows();
+std::vector<Operation> vocabulary_rows();
+std::vector<Operation> vocabulary_variations();
 
 }  // namespace rlguard::test

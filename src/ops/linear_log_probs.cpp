@@ -1,0 +1,211 @@
+// Log-probs from hidden states: the logits are made, scored and dropped a chunk of rows at a time.
+#include <ATen/ops/mm.h>
+#include <ATen/ops/stack.h>
+
+#include "ops/token_log_probs.h"
+
+namespace rlguard::ops {
+namespace {
+
+/// Rows of the weight that are converted at a time.
+constexpr int64_t kSlab = 8192;
+/// Logits in a chunk, unless the call says otherwise.
+constexpr int64_t kChunkElements = int64_t{1} << 26;
+
+class LinearScoring {
+ public:
+  LinearScoring(const Call& call, bool has_bias)
+      : call_(call),
+        hidden_(call.tensor("hidden", Kinds::kFloating)),
+        weight_(call.tensor("weight", Kinds::kFloating)),
+        bias_(has_bias ? call.tensor("bias", Kinds::kFloating) : Input{}),
+        dtype_(has_float64({hidden_, weight_, bias_}) ? at::kDouble : at::kFloat),
+        scoring_(call, logits_stand_in()) {
+    if (!call["chunk_size"].isNone() && call["chunk_size"].toInt() < 1) {
+      call.refuse("chunk_size", "be at least 1", std::to_string(call["chunk_size"].toInt()));
+    }
+  }
+
+  Tensors forward() {
+    Tensors results = scoring_.add_results();
+    const Job& whole = scoring_.job();
+    if (whole.data().is_meta() || whole.data().numel() == 0) {
+      results[TokenScoring::kHealth] = run<math::TokenLogProbs>(whole, scoring_.params());
+      return results;
+    }
+    Tensors healths;
+    each_chunk([&](int64_t first, const Job& chunk, const at::Tensor& /*hidden*/) {
+      const at::Tensor culprit = healths.emplace_back(
+          run<math::TokenLogProbs>(chunk, scoring_.params()))[kernels::kCulprit];
+      const int64_t shift = kernels::Culprit::key(first * vocabulary(), 0, 0);
+      culprit.clamp_max_(kernels::Culprit::kNone - shift).add_(shift);
+    });
+    const at::Tensor all = at::stack(healths);
+    const at::Tensor& health = results[TokenScoring::kHealth] = healths[0];
+    health.slice(0, 0, kernels::kCulprit).copy_(all.slice(1, 0, kernels::kCulprit).sum(0));
+    health[kernels::kCulprit].copy_(all.select(1, kernels::kCulprit).min());
+    raise_if_asked(whole.guard, health);
+    return results;
+  }
+
+  Tensors backward() {
+    Tensors gradients{call_.gradient_for(0, hidden_), call_.gradient_for(1, weight_)};
+    if (bias_.tensor.defined()) gradients.push_back(call_.gradient_for(2, bias_));
+    if (hidden_.tensor.is_meta()) return gradients;
+    scoring_.add_incoming_gradients();
+
+    // Sums over chunks are kept in the compute type.
+    Tensors sums(3);
+    for (size_t k = 0; k < gradients.size(); ++k) {
+      if (!gradients[k].defined()) continue;
+      sums[k] =
+          (k == 0 || gradients[k].scalar_type() == dtype_ ? gradients[k]
+                                                          : per_position(gradients[k], dtype_))
+              .zero_();
+    }
+    each_chunk([&](int64_t first, Job chunk, const at::Tensor& hidden) {
+      const at::Tensor of_logits = chunk.data();
+      run_gradient<math::TokenLogProbsGradient>(chunk, scoring_.params(), {of_logits});
+      // A dropped row's gradient is 0, but 0 times its NaN would not be.
+      const at::Tensor dropped = chunk.mask.logical_not().unsqueeze(1);
+      if (sums[0].defined()) {
+        const at::Tensor of_hidden = per_position(hidden, dtype_).zero_();
+        each_slab([&](auto slab) {
+          add_product(of_hidden, slab(of_logits, 1), slab(weight_.tensor, 0));
+        });
+        as_rows(sums[0]).narrow(0, first, hidden.size(0)).copy_(of_hidden.masked_fill_(dropped, 0));
+      }
+      if (sums[1].defined()) {
+        const at::Tensor kept = hidden.masked_fill(dropped, 0);
+        each_slab([&](auto slab) { add_product(slab(sums[1], 0), slab(of_logits, 1).t(), kept); });
+      }
+      if (sums[2].defined()) sums[2].add_(of_logits.sum(0));
+    });
+    for (size_t k = 1; k < gradients.size(); ++k) {
+      if (gradients[k].defined()) gradients[k].copy_(sums[k]);
+    }
+    return gradients;
+  }
+
+ private:
+  Input logits_stand_in() const {
+    const at::Tensor &hidden = hidden_.tensor, &weight = weight_.tensor;
+    if (hidden.dim() == 0) call_.refuse("hidden", "have a last dimension", "shape []");
+    if (weight.dim() != 2 || weight.sym_size(1) != hidden.sym_size(-1) ||
+        weight.sym_size(0).maybe_as_int().value_or(0) > math::kLargestVocabulary) {
+      call_.refuse_shape(weight_, "be [at most 16777216 tokens, the last dimension] of", hidden_);
+    }
+    if (bias_.tensor.defined() && bias_.tensor.sym_sizes() != weight.sym_sizes().slice(0, 1)) {
+      call_.refuse_shape(bias_, "hold one value for each row of", weight_);
+    }
+    c10::SymDimVector sizes(hidden.sym_sizes());
+    sizes.back() = weight.sym_size(0);
+    return {new_tensor(hidden, {}, dtype_).expand_symint(sizes), "logits"};
+  }
+
+  int64_t vocabulary() const { return weight_.tensor.size(0); }
+  at::IntArrayRef row_shape() const {
+    return hidden_.tensor.sizes().slice(0, hidden_.tensor.dim() - 1);
+  }
+  at::Tensor as_rows(const at::Tensor& hidden) const {
+    return hidden.reshape({c10::multiply_integers(row_shape()), hidden.size(-1)});
+  }
+
+  /// Calls `body(slab)`, where `slab(tensor, dim)` is the next part of the vocabulary.
+  template <class Body>
+  void each_slab(Body body) const {
+    for (int64_t first = 0; first < vocabulary(); first += kSlab) {
+      body([=](const at::Tensor& tensor, int64_t dim) {
+        return tensor.slice(dim, first, first + kSlab);
+      });
+    }
+  }
+
+  /// sum += a b. Half precision is multiplied as such only where it is faster, and never rounded
+  /// to.
+  void add_product(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b) const {
+    const at::ScalarType given = hidden_.tensor.scalar_type();
+    if (sum.is_cuda() && dtype_ == at::kFloat && given != dtype_ &&
+        given == weight_.tensor.scalar_type()) {
+      sum.add_(at::mm(a.to(given), b.to(given), dtype_));
+    } else {
+      sum.addmm_(a.to(dtype_), b.to(dtype_));
+    }
+  }
+
+  /// Calls `body(first row, job, hidden states)` for each chunk, with the job's logits filled in.
+  template <class Body>
+  void each_chunk(Body body) {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const at::Tensor hidden = as_rows(hidden_.tensor);
+    const int64_t rows = hidden.size(0);
+    const int64_t usual = std::max<int64_t>(kChunkElements / std::max<int64_t>(vocabulary(), 1), 1);
+    const int64_t size = std::min(call_["chunk_size"].toOptional<int64_t>().value_or(usual), rows);
+    const at::Tensor room = new_tensor(hidden, {size, vocabulary()}, dtype_);
+
+    Job flat = scoring_.job();
+    flat.whole = &scoring_.job();
+    flat.guard.raises = false;
+    each_row_operand(flat, [&](const at::Tensor& x) {
+      const at::Tensor aligned = x.dim() > std::ssize(row_shape()) ? x.squeeze(-1) : x;
+      return aligned.expand(row_shape()).reshape({rows});
+    });
+    for (int64_t first = 0; first < rows; first += size) {
+      const at::Tensor part = hidden.slice(0, first, first + size);
+      const at::Tensor logits = room.narrow(0, 0, part.size(0));
+      fill_with_bias(logits);
+      each_slab(
+          [&](auto slab) { add_product(slab(logits, 1), part, slab(weight_.tensor, 0).t()); });
+      Job chunk = flat;
+      chunk.inputs[0].tensor = logits;
+      each_row_operand(chunk, [&](const at::Tensor& x) { return x.slice(0, first, first + size); });
+      body(first, chunk, part);
+    }
+  }
+
+  /// A ban by the lowest value of a narrower dtype stays a ban.
+  void fill_with_bias(const at::Tensor& logits) const {
+    const at::Tensor& bias = bias_.tensor;
+    if (!bias.defined()) {
+      logits.zero_();
+      return;
+    }
+    logits.copy_(bias.masked_fill(bias.eq(-largest_of(bias.scalar_type())), -math::kInfinity));
+  }
+
+  template <class Change>
+  static void each_row_operand(Job& job, Change change) {
+    const auto apply = [&](at::Tensor& x) {
+      if (x.defined()) x = change(x);
+    };
+    for (at::Tensor* x : {&job.mask, &job.row_kept, &job.row_used}) apply(*x);
+    for (Input& input : job.row_inputs) apply(input.tensor);
+    std::ranges::for_each(job.row_outputs, apply);
+  }
+
+  const Call& call_;
+  Input hidden_, weight_, bias_;
+  at::ScalarType dtype_;  ///< Of the logits.
+  TokenScoring scoring_;
+};
+
+template <bool kHasBias>
+Operator linear_operator() {
+  return {kHasBias ? "linear_token_log_probs.bias" : "linear_token_log_probs",
+          std::string("Tensor hidden, Tensor weight, ") + (kHasBias ? "Tensor bias, " : "") +
+              TokenScoring::arguments("int? chunk_size=None"),
+          TokenScoring::kReturns,
+          [](const Call& call) { return LinearScoring(call, kHasBias).forward(); },
+          {.kernel = [](const Call& call) { return LinearScoring(call, kHasBias).backward(); },
+           .inputs = kHasBias ? 3 : 2,
+           .outputs = 2,
+           .saved = TokenScoring::kSaved}};
+}
+
+}  // namespace
+
+Operators linear_log_prob_operators() {
+  return {linear_operator<false>(), linear_operator<true>()};
+}
+
+}  // namespace rlguard::ops

@@ -1,0 +1,34 @@
+// What `token_log_probs` shares with its form that makes the logits itself.
+#pragma once
+
+#include "ops/logit_rows.h"
+
+namespace rlguard::ops {
+
+/// All rows of a call. Its logits may be a stand-in that has only their shape and dtype.
+class TokenScoring {
+ public:
+  TokenScoring(const Call& call, const Input& logits);
+
+  /// The results, in the schema's order, with all but the health allocated and set as row outputs.
+  Tensors add_results();
+  /// Turns the job into that of the gradient.
+  void add_incoming_gradients();
+
+  Job& job() { return job_; }
+  math::TokenLogProbParams params() const;
+
+  enum Result : uint8_t { kValue, kEntropy, kHealth, kValid, kKept, kState };
+  static constexpr const char* kReturns =
+      "(Tensor value, Tensor entropy, Tensor health, Tensor valid, Tensor kept, Tensor state)";
+  static constexpr int kSaved = 3;
+  /// The arguments that follow the tokens.
+  static std::string arguments(const std::string& own_options);
+
+ private:
+  const Call& call_;
+  Job job_;
+  at::ScalarType dtype_;  ///< Of the results.
+};
+
+}  // namespace rlguard::ops
