@@ -43,7 +43,8 @@ constexpr Routines<T> routines_of() {
 }
 
 template <class T>
-constexpr auto kFormulas = kernels::Catalog::table([]<class F> { return routines_of<F, T>(); });
+constexpr auto kFormulas =
+    kernels::Catalog::table([]<class F>(std::type_identity<F>) { return routines_of<F, T>(); });
 
 template <class T>
 constexpr Toolkit<T> toolkit() {

@@ -16,7 +16,8 @@ void run_formula(const kernels::Launch& launch, kernels::Services& services) {
   }
 }
 
-constexpr auto kFormulas = kernels::Catalog::table([]<class F> { return run_formula<F>; });
+constexpr auto kFormulas =
+    kernels::Catalog::table([]<class F>(std::type_identity<F>) { return run_formula<F>; });
 
 void run(const kernels::Launch& launch, kernels::Services& services) {
   kFormulas[launch.formula](launch, services);

@@ -11,7 +11,8 @@ void run_formula(const kernels::Launch& launch, kernels::Services& services) {
   if constexpr (!F::kRecurs) run_as<F, double>(launch, services);
 }
 
-constexpr auto kFormulas = kernels::Catalog::table([]<class F> { return run_formula<F>; });
+constexpr auto kFormulas =
+    kernels::Catalog::table([]<class F>(std::type_identity<F>) { return run_formula<F>; });
 
 }  // namespace
 

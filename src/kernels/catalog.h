@@ -34,10 +34,10 @@ struct FormulaList {
     return index;
   }
 
-  /// An array of `entry.operator()<F>()` for each formula.
+  /// An array of `entry(std::type_identity<F>())` for each formula.
   template <class Entry>
   static constexpr auto table(Entry entry) {
-    return std::array{entry.template operator()<Formulas>()...};
+    return std::array{entry(std::type_identity<Formulas>())...};
   }
 };
 

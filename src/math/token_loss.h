@@ -51,6 +51,11 @@ struct LossParams {
 template <class Objective>
 concept ClampsLogRatio = requires { &Objective::usual_gap; };
 
+template <class On, class At>
+RLGUARD_INLINE void count_clamped(const On& objective, At& at) {
+  if constexpr (!kIsUsual<At>) at.clamped(objective.is_clamped(at));
+}
+
 /// `x`, or 0 where the objective clamps the log-ratio.
 template <class On, class At, class V>
 RLGUARD_INLINE V unless_clamped(const On& objective, At& at, V x) {
@@ -168,10 +173,9 @@ struct TokenLoss : ReducedLoss<Objective> {
   RLGUARD_INLINE static State<V> scan(const Params& params, const Plan<V>& /*plan*/, Run& run) {
     const auto objective = typename Objective::template On<typename Run::Real, V>(params.objective);
     auto plain = from_fields<Array<V, kTerms>>([](int) { return V(0); });
-    run.each([&]<class At>(At& at) {
+    run.each([&](auto& at) {
       const Array<V, kTerms> terms = objective.terms(at);
-      if constexpr (ClampsLogRatio<Objective> && !kIsUsual<At>)
-        at.clamped(objective.is_clamped(at));
+      if constexpr (ClampsLogRatio<Objective>) count_clamped(objective, at);
       repeat<kTerms>([&](int k) {
         if (Objective::term(k) != Term::kZero) at.add(plain[k], terms[k]);
       });

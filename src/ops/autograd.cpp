@@ -1,9 +1,11 @@
 // One autograd node for all operators: it saves the arguments and calls the backward operator.
 #include "ops/autograd.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 namespace rlguard {
 namespace {
@@ -32,6 +34,13 @@ struct Invocation {
 };
 
 bool is_tensor(const c10::IValue& value) { return value.isTensor() && value.toTensor().defined(); }
+
+/// Whether it is an intermediate result whose other readers would notice a write. Tensors that are
+/// saved through hooks, as in activation checkpointing, have no version check.
+bool is_expendable(const at::Tensor& input) {
+  return !(input.is_view() ? input._base() : input).is_leaf() &&
+         !at::SavedTensorDefaultHooks::get_hooks().has_value();
+}
 
 }  // namespace
 
@@ -62,6 +71,7 @@ struct GuardedOp : torch::autograd::Function<GuardedOp> {
     }
     int64_t needs = 0;
     for (size_t k = 0; k < inputs.size(); ++k) needs |= int64_t{inputs[k].requires_grad()} << k;
+    if (is_expendable(inputs[0])) needs |= ops::Call::kMayOverwrite;
     context->save_for_backward(tensors);
     context->set_materialize_grads(false);
     context->saved_data["operator"] = ops::backward_name(call->definition.name);
@@ -74,8 +84,10 @@ struct GuardedOp : torch::autograd::Function<GuardedOp> {
     const int64_t needs = context->saved_data["needs"].toInt();
     const variable_list tensors = context->get_saved_variables();
     const auto& others = context->saved_data["arguments"].toTupleRef().elements();
-    const bool is_plain = !at::GradMode::is_enabled() && !at::areAnyTensorSubclassLike(tensors);
-    Stack stack{needs | (is_plain ? ops::Call::kMayOverwrite : 0)};
+    const bool is_last_use = !at::GradMode::is_enabled() &&
+                             !at::areAnyTensorSubclassLike(tensors) &&
+                             !torch::autograd::get_current_graph_task_keep_graph();
+    Stack stack{is_last_use ? needs : needs & ~ops::Call::kMayOverwrite};
     for (const at::Tensor& gradient : gradients) {
       stack.push_back(gradient.defined() ? c10::IValue(gradient) : c10::IValue());
     }

@@ -70,8 +70,7 @@ class Call {
   Input gradient(int k) const;
   /// In a backward pass: the k-th saved output.
   at::Tensor saved(int k) const;
-  /// In a backward pass: whether a gradient may be written over an argument. Not while a compiler
-  /// traces the pass, or autograd records it.
+  /// In a backward pass: whether autograd finds it safe to write over the first argument.
   bool may_overwrite() const { return ((*this)["needs"].toInt() & kMayOverwrite) != 0; }
   static constexpr int64_t kMayOverwrite = int64_t{1} << 32;
   /// In a backward pass: room for the gradient of argument k, or undefined if none is needed.

@@ -143,6 +143,8 @@ class LinearScoring {
     const int64_t size = std::min(call_["chunk_size"].toOptional<int64_t>().value_or(usual), rows);
     const at::Tensor room = new_tensor(hidden, {size, vocabulary()}, dtype_);
 
+    const at::Tensor bias = bias_with_bans();
+
     Job flat = scoring_.job();
     flat.whole = &scoring_.job();
     flat.guard.raises = false;
@@ -153,9 +155,12 @@ class LinearScoring {
     for (int64_t first = 0; first < rows; first += size) {
       const at::Tensor part = hidden.slice(0, first, first + size);
       const at::Tensor logits = room.narrow(0, 0, part.size(0));
-      fill_with_bias(logits);
+      logits.zero_();
       each_slab(
           [&](auto slab) { add_product(slab(logits, 1), part, slab(weight_.tensor, 0).t()); });
+      // Only the bias can ban a token: an infinite factor would put NaN into the other's gradient.
+      logits.nan_to_num_(math::kNan, math::kInfinity, math::kNan);
+      if (bias.defined()) logits.add_(bias);
       Job chunk = flat;
       chunk.inputs[0].tensor = logits;
       each_row_operand(chunk, [&](const at::Tensor& x) { return x.slice(0, first, first + size); });
@@ -164,13 +169,10 @@ class LinearScoring {
   }
 
   /// A ban by the lowest value of a narrower dtype stays a ban.
-  void fill_with_bias(const at::Tensor& logits) const {
+  at::Tensor bias_with_bans() const {
     const at::Tensor& bias = bias_.tensor;
-    if (!bias.defined()) {
-      logits.zero_();
-      return;
-    }
-    logits.copy_(bias.masked_fill(bias.eq(-largest_of(bias.scalar_type())), -math::kInfinity));
+    if (!bias.defined()) return {};
+    return bias.masked_fill(bias.eq(-largest_of(bias.scalar_type())), -math::kInfinity);
   }
 
   template <class Change>

@@ -22,11 +22,11 @@ Job planning_job(const Call& call) {
   const Input top_k = read_setting(call, "top_k", Kinds::kInteger, kTopK, 0, logits);
   if (std::floor(top_k.fill) != top_k.fill)
     call.refuse("top_k", fmt::format("be {}", kTopK.text), fmt::format("{}", top_k.fill));
-  Input top_p = read_setting(call, "top_p", Kinds::kFloating,
+  Input top_p = read_setting(call, "top_p", Kinds::kNumeric,
                              {0, 1, true, "greater than 0 and at most 1"}, 1, logits);
   top_p.fill = std::max(top_p.fill, math::kSmallestNormal<float>);
   const Input min_p =
-      read_setting(call, "min_p", Kinds::kFloating, {0, 1, false, "from 0 to 1"}, 0, logits);
+      read_setting(call, "min_p", Kinds::kNumeric, {0, 1, false, "from 0 to 1"}, 0, logits);
   Guard guard = call.guard();
   // A bad row's log-prob is NaN under every policy, and its token never is.
   guard.policy = math::Policy::kSkip;

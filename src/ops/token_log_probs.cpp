@@ -57,10 +57,25 @@ void TokenScoring::add_incoming_gradients() {
 
 namespace {
 
+/// False if each dimension steps over all that the finer ones span.
+bool may_overlap(const at::Tensor& tensor) {
+  c10::SmallVector<std::pair<int64_t, int64_t>> dims;
+  for (int64_t d = 0; d < tensor.dim(); ++d) {
+    if (tensor.size(d) > 1) dims.emplace_back(tensor.stride(d), tensor.size(d));
+  }
+  std::ranges::sort(dims);
+  int64_t span = 1;
+  for (const auto& [stride, size] : dims) {
+    if (stride < span) return true;
+    span += stride * (size - 1);
+  }
+  return false;
+}
+
 Tensors forward(const Call& call) {
   const Input logits = read_logits(call, "logits");
   TokenScoring scoring(call, logits);
-  if (call.flag("inplace_backward")) call.check_writable(logits);
+
   Tensors results = scoring.add_results();
   results[TokenScoring::kHealth] = run<math::TokenLogProbs>(scoring.job(), scoring.params());
   return results;
@@ -68,7 +83,8 @@ Tensors forward(const Call& call) {
 
 Tensors backward(const Call& call) {
   Input logits = read_logits(call, "logits");
-  const bool overwrites = call.flag("inplace_backward") && call.may_overwrite();
+  const bool overwrites = call.flag("inplace_backward") && call.may_overwrite() &&
+                          !logits.tensor.is_meta() && !may_overlap(logits.tensor);
   if (overwrites) {
     logits.tensor = logits.tensor.tensor_data();
     call["logits"].toTensor().unsafeGetTensorImpl()->bump_version();

@@ -81,7 +81,8 @@ void run_formula(const ops::Job& job, const void* params, const int64_t* label,
               : run_as<F, float>(job, typed, label, health);
 }
 
-constexpr auto kFormulas = kernels::Catalog::table([]<class F> { return run_formula<F>; });
+constexpr auto kFormulas =
+    kernels::Catalog::table([]<class F>(std::type_identity<F>) { return run_formula<F>; });
 
 }  // namespace
 

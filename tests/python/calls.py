@@ -44,7 +44,6 @@ class Call:
     name: str
     run: Callable
     differentiable: tuple[str, ...] = ("x",)
-    once: bool = False  # Its backward pass cannot be repeated, as gradcheck would.
     twice: bool = False  # It has second derivatives.
     surrogate: bool = False  # The gradient is by design not the value's; the parity tests check it.
 
@@ -124,7 +123,6 @@ CALLS = [
         lambda b: rlguard.token_log_probs(
             (b.x * 2)[:, 1:], b.ids[:, 0], entropy=False, inplace_backward=True
         ),
-        once=True,
     ),
     Call(
         "linear",
@@ -165,9 +163,7 @@ def parametrize(calls):
 
 each_call = parametrize(CALLS)
 each_differentiable_call = parametrize([call for call in CALLS if call.differentiable])
-each_true_gradient = parametrize(
-    [c for c in CALLS if c.differentiable and not (c.surrogate or c.once)]
-)
+each_true_gradient = parametrize([c for c in CALLS if c.differentiable and not c.surrogate])
 
 
 def tensors_of(result):

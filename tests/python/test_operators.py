@@ -171,6 +171,17 @@ def test_works_under_activation_checkpointing():
     torch.testing.assert_close(torch.autograd.grad(recomputed, batch.x), expected, rtol=0, atol=0)
 
 
+def test_inplace_backward_spares_logits_that_checkpointing_shares():
+    def loss(x):
+        logits, tokens = x * 1, torch.zeros(len(x), dtype=torch.long)
+        z_loss = logits.logsumexp(-1)
+        return (z_loss + rlguard.token_log_probs(logits, tokens, inplace_backward=True).value).sum()
+
+    x = torch.tensor([[1.0, 2.0, 3.0]], requires_grad=True)
+    torch.utils.checkpoint.checkpoint(loss, x, use_reentrant=False).backward()
+    torch.testing.assert_close(x.grad, torch.tensor([[1.0, 0.0, 0.0]]))
+
+
 def test_sample_draws_afresh_from_the_global_generator_when_compiled(device):
     def twice(logits):
         return rlguard.sample(logits, top_p=0.9).value, rlguard.sample(logits, top_p=0.9).value
@@ -187,6 +198,6 @@ def test_sample_draws_afresh_from_the_global_generator_when_compiled(device):
 def test_autocast_does_not_reach_the_output_layer(device):
     batch = Batch.draw(device).tracking(["x", "y", "rows"])
     (call,) = (call for call in CALLS if call.name == "linear_bias")
-    with torch.autocast(device):
+    with torch.autocast(device.type):
         actual = with_gradients(call.run(batch), call, batch)
     torch.testing.assert_close(actual, with_gradients(call.run(batch), call, batch), rtol=0, atol=0)

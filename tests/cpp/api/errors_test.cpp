@@ -62,10 +62,6 @@ TEST_F(Errors, OverAVocabulary) {
   EXPECT_REFUSED(ValueError, sample(ones({}).expand({1 << 25})),
                  "sample: logits must have a last dimension of at most 16777216 tokens, but got "
                  "shape [33554432]");
-  EXPECT_REFUSED(ValueError,
-                 token_log_probs(ones({3}).expand({2, 3}), tokens, {}, {.inplace_backward = true}),
-                 "token_log_probs: logits must have memory of its own for each element, but got an "
-                 "expanded tensor");
   EXPECT_REFUSED(
       ValueError, categorical_kl(x, ones({2, 4})),
       "categorical_kl: q_logits must have the shape of p_logits [2, 3], but got shape [2, 4]");

@@ -61,8 +61,7 @@ TEST_P(Huge, EveryRowOfLogitsIsScoredAndSampled) {
   EXPECT_TRUE(same_bits(drawn.value, tokens));
   EXPECT_TRUE(equals(drawn.log_prob, all_but_last(0, kNan)));
 
-  const TokenLogProbs out =
-      token_log_probs(logits.requires_grad_(), tokens, {}, {.inplace_backward = true});
+  const TokenLogProbs out = token_log_probs(logits.requires_grad_(), tokens);
   EXPECT_TRUE(near(out.value, all_but_last(12 - std::log(sum), kNan), 2 * kFloatBound));
   EXPECT_TRUE(contains(out.health.str(), "logits[14199, 151934] is nan"));
   const at::Tensor gradient =

@@ -98,12 +98,15 @@ TEST_P(LinearLogProbs, DroppedRowsReachNoGradient) {
 }
 
 TEST_P(LinearLogProbs, ABadWeightSkipsEveryRow) {
-  const Tensors given = layer(37);
-  given[1][9][0].fill_(kNan);
-  const Tensors actual = chunked(given, mask(), 3);
-  for (size_t k = 2; k < actual.size(); ++k)
-    EXPECT_TRUE(equals(actual[k], Values(actual[k].numel(), 0)));
-  EXPECT_EQ(report, "linear_token_log_probs: logits[0, 0, 9] is nan; 8 of 8 rows skipped");
+  for (const double value : {kNan, -kInf}) {
+    const Tensors given = layer(37);
+    given[0].abs_();
+    given[1][9][0].fill_(value);
+    const Tensors actual = chunked(given, mask(), 3);
+    for (size_t k = 2; k < actual.size(); ++k)
+      EXPECT_TRUE(equals(actual[k], Values(actual[k].numel(), 0)));
+    EXPECT_EQ(report, "linear_token_log_probs: logits[0, 0, 9] is nan; 8 of 8 rows skipped");
+  }
 }
 
 TEST_P(LinearLogProbs, TheBiasCanBanAToken) {

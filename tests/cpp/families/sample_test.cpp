@@ -188,7 +188,7 @@ TEST_P(Sample, ABadSettingInATensorIsFlagged) {
       {{.top_p = vec({0.5, 1.5})}, "top_p[1] is out of domain"},
       {{.top_p = vec({0.5, kNan})}, "top_p[1] is nan"},
       {{.min_p = vec({0.5, -0.1})}, "min_p[1] is out of domain"},
-      {{.min_p = vec({0.5, 1.1})}, "min_p[1] is out of domain"}};
+      {{.min_p = vec({1, 2}, at::kLong)}, "min_p[1] is out of domain"}};
   for (const auto& [options, culprit] : cases) {
     const Sampled out = draw(logits, options);
     EXPECT_TRUE(equals(out.value, {1, 0})) << culprit;

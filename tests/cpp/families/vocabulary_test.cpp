@@ -111,15 +111,31 @@ TEST_P(Vocabulary, MaskedRowsAreNotRead) {
   munmap(memory, 2 * kRowBytes);
 }
 
+at::Tensor total_in_place(const at::Tensor& logits) {
+  const at::Tensor tokens = logits.new_zeros({logits.size(0)}, at::kLong);
+  return token_log_probs(logits, tokens, {}, {.inplace_backward = true}).value.nansum();
+}
+
 TEST_P(Vocabulary, TheGradientCanTakeThePlaceOfTheLogits) {
-  const at::Tensor logits = leaf(mat({{0, 0}, {1, kNan}}));
-  const at::Tensor total =
-      token_log_probs(logits, ids({0, 0}), {}, {.inplace_backward = true}).value.nansum();
-  const at::Tensor gradient = grad({total}, {logits}, {}, /*retain_graph=*/true)[0];
-  EXPECT_TRUE(gradient.is_alias_of(logits));
-  EXPECT_TRUE(equals(logits, {0.5, -0.5, 0, 0}));
+  const at::Tensor logits = leaf(mat({{0, 0, 7}, {1, kNan, 7}})).clone();
+  const at::Tensor other_reader = logits.square().sum();
+  const at::Tensor sliced = logits.slice(1, 0, 2);
+  EXPECT_TRUE(grad({total_in_place(sliced)}, {sliced})[0].is_alias_of(logits));
+  EXPECT_TRUE(equals(logits, {0.5, -0.5, 7, 0, 0, 7}));
   EXPECT_TRUE(
-      contains(message_of<c10::Error>([&] { total.backward(); }), "modified by an inplace"));
+      contains(message_of<c10::Error>([&] { other_reader.backward(); }), "modified by an inplace"));
+}
+
+TEST_P(Vocabulary, LogitsThatAreStillNeededAreNotOverwritten) {
+  const at::Tensor parameter = leaf(vec({0, 0, 0, 0}));
+  const auto expect_kept = [&](const at::Tensor& logits, bool retain_graph) {
+    EXPECT_TRUE(equals(grad({total_in_place(logits)}, {logits}, {}, retain_graph)[0],
+                       {0.5, -0.5, 0.5, -0.5}));
+    EXPECT_TRUE(equals(logits, {0, 0, 0, 0}));
+  };
+  expect_kept(parameter.view({2, 2}), false);
+  expect_kept(parameter.clone().view({2, 2}), true);
+  expect_kept(parameter.clone().as_strided({2, 2}, {1, 1}), false);
 }
 
 TEST_P(Vocabulary, JensenShannonSurvivesUnderflowAndBans) {
