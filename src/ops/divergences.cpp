@@ -6,7 +6,9 @@
 namespace rlguard::ops {
 namespace {
 
-enum Saved : uint8_t { kValid, kKept, kNormalizers, kHalves };
+enum Saved : uint8_t { kNormalizers, kHalves };
+
+at::Tensor saved_sum_of_p(const Call& call) { return call.saved(kNormalizers)[1]; }
 
 Job divergence_job(const Call& call) {
   const Input p = read_logits(call, "p_logits");
@@ -27,7 +29,7 @@ Tensors forward(const Call& call) {
   Job first = divergence_job(call);
   const math::DivergenceParams params = params_of(first, kJensenShannon);
   first.row_used = per_row(first, at::kBool);
-  first.row_kept = per_row(first, at::kBool);
+
   const at::Tensor normalizers = add_row_state(first, math::Normalizers::kRowOutputs);
   const at::Tensor health = run<math::Normalizers>(first, params);
 
@@ -41,14 +43,13 @@ Tensors forward(const Call& call) {
   const at::Tensor later = run<math::Divergence>(second, params);
   if (later.defined() && !later.is_meta())
     health[kernels::kSaturated].copy_(later[kernels::kSaturated]);
-  return {second.row_outputs[0], health, first.row_used, first.row_kept, normalizers, halves};
+  return {second.row_outputs[0], health, first.row_used, normalizers, halves};
 }
 
 template <bool kJensenShannon>
 Tensors backward(const Call& call) {
   Job job = divergence_job(call);
-  job.mask = call.saved(job.guard.policy == math::Policy::kPropagate ? kKept : kValid);
-  job.guard.policy = math::Policy::kSkip;
+  keep_rows_with_gradient(job, saved_sum_of_p(call));
   add_row_inputs(job, call.saved(kNormalizers));
   add_row_inputs(job, call.saved(kHalves));
   job.row_inputs.push_back(call.gradient(0));
@@ -62,14 +63,14 @@ template <bool kJensenShannon>
 Tensors differentiable_gradients(const Call& call) {
   const Job job = divergence_job(call);
   const at::Tensor live =
-      call.saved(kValid).logical_and(call.saved(kHalves)[0].isfinite()).unsqueeze(-1);
+      saved_sum_of_p(call).gt(0).logical_and(call.saved(kHalves)[0].isfinite()).unsqueeze(-1);
   const bool propagates = job.guard.policy == math::Policy::kPropagate;
   const auto log_probs = [&](const at::Tensor& logits) {
     const at::Tensor banned = logits.le(-largest_of(logits.scalar_type()));
     at::Tensor safe =
         at::where(live, logits.to(compute_dtype(job)).masked_fill(banned, -math::kInfinity), 0);
     if (propagates) {
-      const at::Tensor bad = call.saved(kKept).ne(call.saved(kValid)).unsqueeze(-1);
+      const at::Tensor bad = saved_sum_of_p(call).isnan().unsqueeze(-1);
       safe = safe.add(logits.mul(at::where(bad, math::kNan, 0).to(logits.dtype()))
                           .masked_fill(bad.logical_not(), 0));
     }
@@ -94,15 +95,14 @@ Tensors differentiable_gradients(const Call& call) {
 
 template <bool kJensenShannon>
 Operator divergence(const char* name) {
-  return {
-      name,
-      "Tensor p_logits, Tensor q_logits, Tensor? mask=None, *, str on_nonfinite='skip'",
-      "(Tensor value, Tensor health, Tensor valid, Tensor kept, Tensor normalizers, Tensor halves)",
-      forward<kJensenShannon>,
-      {.kernel = backward<kJensenShannon>,
-       .inputs = 2,
-       .saved = 4,
-       .differentiable = differentiable_gradients<kJensenShannon>}};
+  return {name,
+          "Tensor p_logits, Tensor q_logits, Tensor? mask=None, *, str on_nonfinite='skip'",
+          "(Tensor value, Tensor health, Tensor valid, Tensor normalizers, Tensor halves)",
+          forward<kJensenShannon>,
+          {.kernel = backward<kJensenShannon>,
+           .inputs = 2,
+           .saved = 2,
+           .differentiable = differentiable_gradients<kJensenShannon>}};
 }
 
 }  // namespace

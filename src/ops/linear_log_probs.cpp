@@ -180,7 +180,7 @@ class LinearScoring {
     const auto apply = [&](at::Tensor& x) {
       if (x.defined()) x = change(x);
     };
-    for (at::Tensor* x : {&job.mask, &job.row_kept, &job.row_used}) apply(*x);
+    for (at::Tensor* x : {&job.mask, &job.row_used}) apply(*x);
     for (Input& input : job.row_inputs) apply(input.tensor);
     std::ranges::for_each(job.row_outputs, apply);
   }
@@ -201,7 +201,7 @@ Operator linear_operator() {
           {.kernel = [](const Call& call) { return LinearScoring(call, kHasBias).backward(); },
            .inputs = kHasBias ? 3 : 2,
            .outputs = 2,
-           .saved = TokenScoring::kSaved}};
+           .saved = 1}};
 }
 
 }  // namespace

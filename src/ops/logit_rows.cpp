@@ -52,6 +52,11 @@ bool needs_float64(const Input& temperature) {
           (size < math::kSmallestNormal<float> || size > math::kLargest<float>));
 }
 
+void keep_rows_with_gradient(Job& job, const at::Tensor& marks) {
+  job.mask = job.guard.policy == math::Policy::kPropagate || marks.is_meta() ? marks : marks.gt(0);
+  job.guard.policy = math::Policy::kSkip;
+}
+
 at::Tensor add_row_state(Job& job, int count) {
   at::Tensor state = stacked_per_row(job, count);
   for (int k = 0; k < count; ++k) job.row_outputs.push_back(state[k]);

@@ -23,6 +23,10 @@ at::Tensor read_row_mask(const Call& call, const Input& logits);
 /// digits.
 bool needs_float64(const Input& temperature);
 
+/// For a backward pass: masks out the rows that get no gradient. `marks` is positive in a valid
+/// row, NaN in a bad one and 0 in a masked one. Unlike `valid`, it is not the caller's to change.
+void keep_rows_with_gradient(Job& job, const at::Tensor& marks);
+
 /// Room for `count` values for each row, which become the job's next row outputs.
 at::Tensor add_row_state(Job& job, int count);
 /// Makes them the job's next row inputs.

@@ -40,17 +40,16 @@ Tensors TokenScoring::add_results() {
   job_.row_outputs = {per_row(job_, dtype_),
                       call_.flag("entropy") ? per_row(job_, dtype_) : at::Tensor()};
   job_.row_used = per_row(job_, at::kBool);
-  job_.row_kept = per_row(job_, at::kBool);
+
   const at::Tensor state = add_row_state(job_, math::TokenLogProbs::kSaved);
-  return {job_.row_outputs[0], job_.row_outputs[1], {}, job_.row_used, job_.row_kept, state};
+  return {job_.row_outputs[0], job_.row_outputs[1], {}, job_.row_used, state};
 }
 
 void TokenScoring::add_incoming_gradients() {
-  const auto saved = [&](Result result) { return call_.saved(result - kValid); };
-  job_.mask = saved(job_.guard.policy == math::Policy::kPropagate ? kKept : kValid);
-  job_.guard.policy = math::Policy::kSkip;
+  constexpr int kTemperature = 2;
+  keep_rows_with_gradient(job_, call_.saved(0)[kTemperature]);
   job_.row_inputs.clear();
-  add_row_inputs(job_, saved(kState));
+  add_row_inputs(job_, call_.saved(0));
   job_.row_inputs.push_back(call_.gradient(kValue));
   job_.row_inputs.push_back(call_.flag("entropy") ? call_.gradient(kEntropy) : constant(0));
 }
@@ -102,7 +101,7 @@ Operators token_log_prob_operators() {
            "Tensor logits, " + TokenScoring::arguments("bool inplace_backward=False"),
            TokenScoring::kReturns,
            forward,
-           {.kernel = backward, .outputs = 2, .saved = TokenScoring::kSaved}}};
+           {.kernel = backward, .outputs = 2, .saved = 1}}};
 }
 
 }  // namespace rlguard::ops

@@ -18,10 +18,10 @@ class TokenScoring {
   Job& job() { return job_; }
   math::TokenLogProbParams params() const;
 
-  enum Result : uint8_t { kValue, kEntropy, kHealth, kValid, kKept, kState };
+  enum Result : uint8_t { kValue, kEntropy, kHealth, kValid, kState };
   static constexpr const char* kReturns =
-      "(Tensor value, Tensor entropy, Tensor health, Tensor valid, Tensor kept, Tensor state)";
-  static constexpr int kSaved = 3;
+      "(Tensor value, Tensor entropy, Tensor health, Tensor valid, Tensor state)";
+
   /// The arguments that follow the tokens.
   static std::string arguments(const std::string& own_options);
 

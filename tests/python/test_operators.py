@@ -160,6 +160,18 @@ def test_backward_notices_an_input_that_was_changed():
         loss.value.backward()
 
 
+@each_differentiable_call
+def test_valid_may_be_edited_before_backward(call):
+    batch = Batch.draw("cpu").tracking(call.differentiable)
+    expected = with_gradients(call.run(batch), call, batch)
+    result = call.run(batch)
+    if expected.get("valid") is not None:
+        result.valid.zero_()
+    torch.testing.assert_close(
+        with_gradients(result, call, batch)["gradient 0"], expected["gradient 0"]
+    )
+
+
 def test_works_under_activation_checkpointing():
     batch = Batch.draw("cpu").tracking(["x"])
 
