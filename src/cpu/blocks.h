@@ -75,7 +75,7 @@ class ShortRows {
   static constexpr int kSize = kTileCapacity + 4;
 
   HWY_INLINE void spread(float* lines) {
-    std::fill(values_ + size_, values_ + block_.lines * block_.pitch + 4, 0.0F);
+    std::fill(values_ + size_, values_ + int64_t{block_.lines} * block_.pitch + 4, 0.0F);
     transpose(values_, block_.lines, block_.pitch, block_.lines, lines, block_.pitch, next_block());
   }
 

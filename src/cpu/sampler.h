@@ -172,7 +172,8 @@ class Sampler {
     for (int i = block; i < std::min(block + kBlock, row_.count); ++i) {
       if (row_.weights[i] == 0) continue;
       token = i;
-      if ((before += row_.weights[i]) >= wanted) break;
+      before += row_.weights[i];
+      if (before >= wanted) break;
     }
     return token;
   }

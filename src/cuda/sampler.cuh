@@ -103,7 +103,8 @@ class Sampler {
         if (weights.of[digit] == 0) continue;
         chosen = digit;
         before = passed;
-        if ((passed += weights.of[digit]) >= amount) break;
+        passed += weights.of[digit];
+        if (passed >= amount) break;
       }
       amount -= before;
       found.key |= static_cast<Key>(chosen) << shift;

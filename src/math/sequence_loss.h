@@ -147,7 +147,7 @@ struct Gmpo : PolicyObjective {
     const MaskOf<W> clamped = abs(mean) > W(params.clamp);
     const W exponent = within(mean, W(params.clamp)) + quotient(sums[3], used);
     const Scaled<W> total = normalized(sums[2]) * scaled(W(-1)) * scaled_exp<T>(exponent);
-    const Scaled<W> each = normalized(total / scaled(used));
+    const Scaled<W> each = normalized(total / scaled(max(used, W(1))));
     return {each,
             each,
             !clamped,

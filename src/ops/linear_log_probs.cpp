@@ -63,8 +63,8 @@ class LinearScoring {
                                                           : per_position(gradients[k], dtype_))
               .zero_();
     }
-    each_chunk([&](int64_t first, Job chunk, const at::Tensor& hidden) {
-      const at::Tensor of_logits = chunk.data();
+    each_chunk([&](int64_t first, const Job& chunk, const at::Tensor& hidden) {
+      const at::Tensor& of_logits = chunk.data();
       run_gradient<math::TokenLogProbsGradient>(chunk, scoring_.params(), {of_logits});
       // A dropped row's gradient is 0, but 0 times its NaN would not be.
       const at::Tensor dropped = chunk.mask.logical_not().unsqueeze(1);
