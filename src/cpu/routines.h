@@ -152,7 +152,7 @@ struct Steps {
   }
 
   static void visit(const Launch& launch, Tile<T>& tile, Columns records, const Orders<T>& orders) {
-    const int run_steps = F::kAdds ? kRunSteps : kTileCapacity;
+    const int run_steps = F::kAdds ? kRunSteps : kLongRunSteps;
     tile.flawed = false;
     tile.saturated = 0;
     for (int origin = 0; origin < tile.strips * kLanes<T>; origin += kLanes<T>) {

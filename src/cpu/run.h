@@ -7,6 +7,10 @@
 
 namespace rlguard::cpu::RLGUARD_TARGET {
 
+/// 16 blocks of 16 pairs add up with the error of kRunSteps.
+inline constexpr int kBlockSteps = kRunSteps / 2;
+inline constexpr int kLongRunSteps = kBlockSteps * kBlockSteps / 2;
+
 /// A hopeful run takes every position as used, and so needs no screening pass and no masks. It
 /// checks the inputs as it first reads them; if one was bad, or beyond the formula's usual gap, all
 /// that it did must be done again.
@@ -116,8 +120,6 @@ class Run {
 
   template <class Body, class Close>
   HWY_INLINE void each_in_blocks(Body body, Close close) {
-    // With at most as many blocks as pairs in each, the error is that of kRunSteps.
-    constexpr int kBlockSteps = kRunSteps / 2;
     V offset = first_.offset;
     for (int64_t i = begin_; i < end_; i += kBlockSteps * pitch_) {
       walk(body, i, std::min(i + kBlockSteps * pitch_, end_), offset);

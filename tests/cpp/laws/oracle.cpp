@@ -106,8 +106,8 @@ class Oracle {
       Fault highest = element(0);
       for (int64_t column = 0; column < width_; ++column) {
         const Fault here = element(column);
-        if (!in_domain(here.value, argument.domain) && !(logits && here.value == -kInf))
-          return here;
+        const bool is_ban = logits && here.value == -kInf;
+        if (!is_ban && !in_domain(here.value, argument.domain)) return here;
         highest.value = std::max(highest.value, here.value);
       }
       if (logits && highest.value <= ban) return highest;
