@@ -65,13 +65,8 @@ class Step:
 LossFunction = Callable[[Any, Rollout], Tensor]
 
 
-def hidden_states(model: Any, tokens: Tensor, attention: Tensor) -> Tensor:
-    positions = (attention.cumsum(1) - 1).clamp(min=0)
-    output = model.base_model(
-        tokens, attention_mask=attention, position_ids=positions, use_cache=False
-    )
-    hidden: Tensor = output.last_hidden_state
-    return hidden
+def positions_of(attention: Tensor) -> Tensor:
+    return (attention.cumsum(1) - 1).clamp(min=0)
 
 
 @torch.no_grad()
@@ -84,23 +79,37 @@ def sample(tokenizer: PreTrainedTokenizerBase) -> Rollout:
     stops = torch.tensor([tokenizer.encode(text)[0] for text in (".", "!", "?", "\n", END_OF_TEXT)])
 
     tokens, attention = encoded["input_ids"], encoded["attention_mask"]
+    fresh, cache = tokens, None
     going = torch.ones(len(prompts), dtype=torch.bool)
     log_probs = []
     for _ in range(MAX_TOKENS):
-        logits = model.lm_head(hidden_states(model, tokens, attention)[:, -1])
-        drawn = rlguard.sample(logits, temperature=temperatures, top_k=TOP_K)
+        output = model(
+            fresh,
+            attention_mask=attention,
+            position_ids=positions_of(attention)[:, -fresh.shape[1] :],
+            past_key_values=cache,
+        )
+        drawn = rlguard.sample(output.logits[:, -1], temperature=temperatures, top_k=TOP_K)
         going &= drawn.valid
-        tokens = torch.cat([tokens, drawn.value[:, None]], 1)
-        attention = torch.cat([attention, going[:, None]], 1)
+        fresh, cache = drawn.value[:, None], output.past_key_values
+        tokens, attention = torch.cat([tokens, fresh], 1), torch.cat([attention, going[:, None]], 1)
         log_probs.append(drawn.log_prob.masked_fill(~going, -torch.inf))
         going &= ~torch.isin(drawn.value, stops)
     mask = attention[:, -MAX_TOKENS:].bool()
     return Rollout(tokens, attention, temperatures, torch.stack(log_probs, 1), mask)
 
 
-def response_states(model: Any, rollout: Rollout) -> Tensor:
-    """The hidden states that predict the responses."""
-    return hidden_states(model, rollout.tokens[:, :-1], rollout.attention[:, :-1])[:, -MAX_TOKENS:]
+def hidden_states(model: Any, rollout: Rollout) -> Tensor:
+    """Those that predict the responses."""
+    attention = rollout.attention[:, :-1]
+    output = model.base_model(
+        rollout.tokens[:, :-1],
+        attention_mask=attention,
+        position_ids=positions_of(attention),
+        use_cache=False,
+    )
+    hidden: Tensor = output.last_hidden_state
+    return hidden[:, -MAX_TOKENS:]
 
 
 def reward_brevity(rollout: Rollout) -> Tensor:
@@ -109,7 +118,7 @@ def reward_brevity(rollout: Rollout) -> Tensor:
 
 def textbook_loss(model: Any, rollout: Rollout) -> Tensor:
     temperatures = torch.where(rollout.temperatures > 0, rollout.temperatures, 1)
-    logits = model.lm_head(response_states(model, rollout)) / temperatures[:, None, None]
+    logits = model.lm_head(hidden_states(model, rollout)) / temperatures[:, None, None]
     log_probs = logits.log_softmax(-1).gather(-1, rollout.responses[..., None]).squeeze(-1)
     groups = reward_brevity(rollout).view(-1, GROUP_SIZE)
     advantages = (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-6)
@@ -120,7 +129,7 @@ def textbook_loss(model: Any, rollout: Rollout) -> Tensor:
 
 
 def guarded_loss(model: Any, rollout: Rollout, *, chunked: bool = False) -> Tensor:
-    hidden, temperature = response_states(model, rollout), rollout.temperatures[:, None]
+    hidden, temperature = hidden_states(model, rollout), rollout.temperatures[:, None]
     if chunked:
         scored = rlguard.linear_token_log_probs(
             hidden,
