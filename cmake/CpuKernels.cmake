@@ -13,17 +13,19 @@ function(rlguard_add_cpu_kernels library)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "TARGETS;OPTIONS")
   set(source "${rlguard_SOURCE_DIR}/src/cpu")
   rlguard_add_part(${library} cpu SOURCES
-    "${source}/backends.cpp" "${source}/draws.cpp" "${source}/driver.cpp" "${source}/sweeper.cpp"
+    "${source}/backends.cpp" "${source}/draws.cpp" "${source}/driver.cpp" "${source}/lists.cpp"
+    "${source}/sweeper.cpp"
     OPTIONS ${arg_OPTIONS})
   # GCC otherwise leaves a record of more than a few vectors in memory. Its -O3 doubles the build time
   # for nothing but the vectorised conversion loops.
-  set(for_gcc --param=sra-max-scalarization-size-Ospeed=4096 $<$<CONFIG:Release>:-O2> -fvect-cost-model=dynamic)
+  set(for_gcc --param=sra-max-scalarization-size-Ospeed=4096 -fvect-cost-model=dynamic)
   list(TRANSFORM for_gcc REPLACE ".+" "$<$<CXX_COMPILER_ID:GNU>:\\0>")
   foreach(name baseline ${arg_TARGETS})
     # Contraction is how formulas get fused multiply-adds. Nothing here reads floating-point traps,
-    # and without them the conversion loops vectorise.
-    rlguard_add_part(${library} ${name} SOURCES "${source}/target.cpp"
-      OPTIONS -ffp-contract=fast -fno-trapping-math -Wno-psabi ${for_gcc} ${arg_OPTIONS})
+    # and without them the conversion loops vectorise. Even a debug build is optimised: a function that
+    # was not inlined could be shared between instruction sets, and crash an older processor.
+    rlguard_add_part(${library} ${name} SOURCES "${source}/target.cpp" "${source}/list_target.cpp"
+      OPTIONS -O2 -ffp-contract=fast -fno-trapping-math -Wno-psabi ${for_gcc} ${arg_OPTIONS})
     target_link_libraries(${library}_${name} PRIVATE rlguard_highway)
     target_compile_definitions(${library}_${name} PRIVATE RLGUARD_TARGET=${name})
     if(NOT name STREQUAL "baseline")

@@ -34,15 +34,15 @@ function(rlguard_add_cuda_kernels library)
     return()
   endif()
   message(STATUS "rlguard: CUDA kernels for ${rlguard_cuda_architectures}")
-  rlguard_add_part(${library} cuda SOURCES "${source}/backend.cu" "${source}/float64.cu"
+  rlguard_add_part(${library} cuda SOURCES "${source}/backend.cu" "${source}/float64.cu" "${source}/lists.cu"
     OPTIONS -std=c++20 --expt-relaxed-constexpr $<$<BOOL:${RLGUARD_WERROR}>:--Werror=all-warnings>)
-  set_source_files_properties("${source}/backend.cu" PROPERTIES COMPILE_OPTIONS -Xptxas=--warn-on-spills)
+  set_source_files_properties("${source}/backend.cu" "${source}/lists.cu"
+    PROPERTIES COMPILE_OPTIONS -Xptxas=--warn-on-spills)
   set_target_properties(${library}_cuda PROPERTIES CUDA_ARCHITECTURES "${rlguard_cuda_architectures}")
-  # Its symbols must not mix with those of the CUDA runtime that torch loads.
+  # exports.map hides its symbols, which must not mix with those of the runtime that torch loads.
   set_target_properties(${library} PROPERTIES CUDA_RUNTIME_LIBRARY None LINKER_LANGUAGE CXX)
   find_library(cudart_static cudart_static HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} NO_CACHE REQUIRED)
   target_link_libraries(${library} PRIVATE "${cudart_static}" rt pthread)
-  target_link_options(${library} PRIVATE "LINKER:--exclude-libs,libcudart_static.a")
 endfunction()
 
 if(rlguard_has_cuda)

@@ -6,7 +6,8 @@ function(rlguard_add_part library part)
   add_library(${target} OBJECT ${arg_SOURCES})
   target_include_directories(${target} PRIVATE "${rlguard_SOURCE_DIR}/include" "${rlguard_SOURCE_DIR}/src")
   target_compile_features(${target} PRIVATE cxx_std_20)
-  target_compile_options(${target} PRIVATE ${arg_OPTIONS})
+  # A consumer's -ffast-math would remove every test for NaN.
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-fast-math> ${arg_OPTIONS})
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON
     CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON CUDA_VISIBILITY_PRESET hidden)
   rlguard_warn(${target})

@@ -5,10 +5,18 @@
 
 #include "rlguard/health.h"
 
-template <>
-struct fmt::formatter<rlguard::Health> : fmt::formatter<fmt::string_view> {
+namespace rlguard {
+struct Verdict;
+}
+
+/// A Health or a Verdict.
+template <class Result>
+struct fmt::formatter<Result, char,
+                      std::enable_if_t<std::is_same_v<Result, rlguard::Health> ||
+                                       std::is_same_v<Result, rlguard::Verdict>>>
+    : fmt::formatter<fmt::string_view> {
   template <class Context>
-  auto format(const rlguard::Health& health, Context& context) const {
-    return fmt::formatter<fmt::string_view>::format(health.str(), context);
+  auto format(const Result& result, Context& context) const {
+    return fmt::formatter<fmt::string_view>::format(result.str(), context);
   }
 };

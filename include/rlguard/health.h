@@ -16,6 +16,13 @@ class RLGUARD_API NonFiniteError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// Thrown by a Sentinel or a Monitor that stops a run. Catching its base catches every complaint
+/// about values.
+class RLGUARD_API FaultError : public NonFiniteError {
+ public:
+  using NonFiniteError::NonFiniteError;
+};
+
 /// What an operation found in its inputs: one small int64 tensor on their device.
 ///
 /// Each field is a 0-dim tensor that counts positions, so reading one does not wait for the device.

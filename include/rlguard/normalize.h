@@ -31,6 +31,7 @@ struct WhitenOptions {
   bool center = true;  ///< False adds the mean back.
   std::string on_nonfinite = "skip";
   Offsets offsets = std::nullopt;
+  Group group = {};  ///< Over the positions of all its ranks.
 };
 
 /// `(x - mean) / sqrt(var + eps)` over the used positions. Differentiable.

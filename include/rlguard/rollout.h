@@ -28,6 +28,7 @@ struct RolloutCorrectionOptions {
   double clamp = 20.0;
   std::string on_nonfinite = "skip";
   Offsets offsets = std::nullopt;
+  Group group = {};  ///< Over the positions of all its ranks.
 };
 
 struct RolloutCorrection {
@@ -47,6 +48,7 @@ struct RolloutMetricsOptions {
   double clamp = 20.0;
   std::string on_nonfinite = "skip";
   Offsets offsets = std::nullopt;
+  Group group = {};  ///< Over the positions of all its ranks.
 };
 
 struct RolloutMetrics {

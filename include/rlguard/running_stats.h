@@ -1,14 +1,7 @@
 #pragma once
 
-#include <map>
-#include <vector>
-
+#include "rlguard/state.h"
 #include "rlguard/types.h"
-
-namespace torch::serialize {
-class InputArchive;
-class OutputArchive;
-}  // namespace torch::serialize
 
 namespace rlguard {
 
@@ -29,7 +22,7 @@ struct RunningNormalizeOptions {
 /// a state of its own.
 class RLGUARD_API RunningStats {
  public:
-  using StateDict = std::map<std::string, at::Tensor>;
+  using StateDict = rlguard::StateDict;
 
   explicit RunningStats(at::IntArrayRef shape = {}, const RunningStatsOptions& options = {});
   explicit RunningStats(std::initializer_list<int64_t> shape,
@@ -71,11 +64,5 @@ class RLGUARD_API RunningStats {
   at::Tensor mean_;
   at::Tensor var_;
 };
-
-/// These let `torch::save` and `torch::load` take a RunningStats.
-RLGUARD_API torch::serialize::OutputArchive& operator<<(torch::serialize::OutputArchive& archive,
-                                                        const RunningStats& stats);
-RLGUARD_API torch::serialize::InputArchive& operator>>(torch::serialize::InputArchive& archive,
-                                                       RunningStats& stats);
 
 }  // namespace rlguard

@@ -7,8 +7,10 @@
 #include <optional>
 #include <string>
 #include <variant>
+#include <vector>
 
 #include "rlguard/export.h"
+#include "rlguard/group.h"
 #include "rlguard/health.h"
 
 namespace rlguard {
@@ -40,6 +42,35 @@ class NumberOrTensor {
   }
 
   std::variant<std::monostate, double, at::Tensor> value_;
+};
+
+/// Tensors with or without names: a vector, a list in braces, or a module's `named_parameters()`.
+class NamedTensors {
+ public:
+  using Item = std::pair<std::string, at::Tensor>;
+
+  NamedTensors() = default;
+  NamedTensors(std::vector<Item> items) : items_(std::move(items)) {}
+  NamedTensors(std::initializer_list<Item> items) : items_(items) {}
+  NamedTensors(std::initializer_list<at::Tensor> tensors) : NamedTensors(std::vector(tensors)) {}
+  NamedTensors(const std::vector<at::Tensor>& tensors) {
+    for (const at::Tensor& tensor : tensors) items_.emplace_back("", tensor);
+  }
+  template <class OrderedDict>
+    requires requires(const OrderedDict& named) { named.pairs(); }
+  NamedTensors(const OrderedDict& named) : items_(named.pairs()) {}
+
+  /// A tensor that has no name is called by its place in `argument`.
+  std::vector<Item> items(const std::string& argument) const {
+    std::vector<Item> named = items_;
+    for (size_t k = 0; k < named.size(); ++k) {
+      if (named[k].first.empty()) named[k].first = argument + "[" + std::to_string(k) + "]";
+    }
+    return named;
+  }
+
+ private:
+  std::vector<Item> items_;
 };
 
 /// The options of an operation that has only the policy: "skip", "skip_row", "propagate", "raise".

@@ -23,6 +23,10 @@ struct TokenLogProbsOptions {
   /// Backward writes the gradient over the logits.
   bool inplace_backward = false;
   std::string on_nonfinite = "skip";
+  /// Each of its ranks holds a part of every row's logits, and all get the whole row's results.
+  Group group = {};
+  /// This rank's first token and the size of the vocabulary. By default the parts are equal.
+  std::optional<std::pair<int64_t, int64_t>> shard = std::nullopt;
 };
 
 /// The log-prob of each row's token, and the row's entropy. Both are differentiable in the logits.

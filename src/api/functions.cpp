@@ -73,8 +73,9 @@ at::Tensor normc_(const at::Tensor& weight, double std, const NormcOptions& opti
 }
 
 Guarded whiten(const at::Tensor& x, const Mask& mask, const WhitenOptions& options) {
-  return guarded(call("whiten", {x, optional(mask), options.dim, options.eps, options.correction,
-                                 options.center, options.on_nonfinite, optional(options.offsets)}));
+  return guarded(call(
+      "whiten", {x, optional(mask), options.dim, options.eps, options.correction, options.center,
+                 options.on_nonfinite, optional(options.offsets), options.group.name()}));
 }
 
 Guarded group_normalize(const at::Tensor& scores, int64_t groups,
@@ -88,19 +89,21 @@ Guarded group_normalize(const at::Tensor& scores, const at::Tensor& groups,
 }
 
 Stats masked_stats(const at::Tensor& x, const Mask& mask, const StatsOptions& options) {
-  const auto r = call("masked_stats", {x, optional(mask), options.dim, options.correction,
-                                       options.on_nonfinite, optional(options.offsets)});
-  return {r[6], r[0], r[1], r[2], r[3], r[4], r[5], Health(r[7])};
+  const auto r =
+      call("masked_stats", {x, optional(mask), options.dim, options.correction,
+                            options.on_nonfinite, optional(options.offsets), options.group.name()});
+  return {r[6], r[0], r[1], r[2], r[3], r[4], r[5], Health(r[7]), options.correction};
 }
 
 Reduced masked_mean(const at::Tensor& x, const Mask& mask, const MeanOptions& options) {
   return reduced(call("masked_mean", {x, optional(mask), options.dim, options.on_nonfinite,
-                                      optional(options.offsets)}));
+                                      optional(options.offsets), options.group.name()}));
 }
 
 Reduced pearson(const at::Tensor& x, const at::Tensor& y, const Mask& mask,
-                const GuardOptions& options) {
-  return reduced(call("pearson", {x, y, optional(mask), options.on_nonfinite}));
+                const PearsonOptions& options) {
+  return reduced(
+      call("pearson", {x, y, optional(mask), options.on_nonfinite, options.group.name()}));
 }
 
 Screened screen(const std::vector<at::Tensor>& tensors, const Mask& mask,

@@ -110,10 +110,11 @@ RolloutCorrection rollout_correction(const at::Tensor& log_probs,
   const c10::IValue band =
       options.band ? c10::IValue(std::vector<double>{options.band->first, options.band->second})
                    : c10::IValue();
-  const auto r = call("rollout_correction",
-                      {log_probs, rollout_log_probs, optional(mask), options.level, options.cap,
-                       options.floor, band, options.normalize, rules, bounds, options.veto,
-                       options.clamp, options.on_nonfinite, optional(options.offsets)});
+  const auto r =
+      call("rollout_correction",
+           {log_probs, rollout_log_probs, optional(mask), options.level, options.cap, options.floor,
+            band, options.normalize, rules, bounds, options.veto, options.clamp,
+            options.on_nonfinite, optional(options.offsets), options.group.name()});
   const std::map<std::string, bool> chosen{{"normalize", options.normalize},
                                            {"band", options.band.has_value()},
                                            {"reject", !rules.empty()},
@@ -123,9 +124,9 @@ RolloutCorrection rollout_correction(const at::Tensor& log_probs,
 
 RolloutMetrics rollout_metrics(const at::Tensor& log_probs, const at::Tensor& rollout_log_probs,
                                const Mask& mask, const RolloutMetricsOptions& options) {
-  const auto r =
-      call("rollout_metrics", {log_probs, rollout_log_probs, optional(mask), options.veto,
-                               options.clamp, options.on_nonfinite, optional(options.offsets)});
+  const auto r = call("rollout_metrics",
+                      {log_probs, rollout_log_probs, optional(mask), options.veto, options.clamp,
+                       options.on_nonfinite, optional(options.offsets), options.group.name()});
   return {named("rollout_metrics", r[0], {{"veto", options.veto.has_value()}}), Health(r[1])};
 }
 

@@ -13,10 +13,11 @@ namespace {
 template <class Options>
 TokenLogProbs call_scoring(const char* name, const char* overload,
                            std::vector<c10::IValue> arguments, const at::Tensor& tokens,
-                           const Mask& mask, c10::IValue own_option, const Options& o) {
+                           const Mask& mask, const std::vector<c10::IValue>& rest,
+                           const Options& o) {
   arguments.insert(arguments.end(), {tokens, optional(mask), o.temperature.number().value_or(1),
-                                     optional(o.temperature.tensor()), o.ignore_index, o.entropy,
-                                     std::move(own_option), o.on_nonfinite});
+                                     optional(o.temperature.tensor()), o.ignore_index, o.entropy});
+  arguments.insert(arguments.end(), rest.begin(), rest.end());
   const auto r = call(name, overload, std::move(arguments));
   return {r[0], o.entropy ? r[1] : at::Tensor(), r[3], Health(r[2])};
 }
@@ -31,8 +32,12 @@ Guarded call_divergence(const char* name, const at::Tensor& p_logits, const at::
 
 TokenLogProbs token_log_probs(const at::Tensor& logits, const at::Tensor& tokens, const Mask& mask,
                               const TokenLogProbsOptions& options) {
+  const c10::IValue shard =
+      options.shard ? c10::IValue(std::vector{options.shard->first, options.shard->second})
+                    : c10::IValue();
   return call_scoring("token_log_probs", "", {c10::IValue(logits)}, tokens, mask,
-                      options.inplace_backward, options);
+                      {options.inplace_backward, options.on_nonfinite, options.group.name(), shard},
+                      options);
 }
 
 TokenLogProbs linear_token_log_probs(const at::Tensor& hidden, const at::Tensor& weight,
@@ -42,7 +47,7 @@ TokenLogProbs linear_token_log_probs(const at::Tensor& hidden, const at::Tensor&
   std::vector<c10::IValue> layer{hidden, weight};
   if (!bias.isNone()) layer.push_back(bias);
   return call_scoring("linear_token_log_probs", bias.isNone() ? "" : "bias", std::move(layer),
-                      tokens, mask, options.chunk_size, options);
+                      tokens, mask, {options.chunk_size, options.on_nonfinite}, options);
 }
 
 Guarded categorical_kl(const at::Tensor& p_logits, const at::Tensor& q_logits, const Mask& mask,

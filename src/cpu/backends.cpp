@@ -1,12 +1,14 @@
 // Chooses among the instruction sets at run time.
 #include "cpu/driver.h"
+#include "cpu/lists.h"
 
 namespace rlguard {
 namespace cpu {
 
-#define RLGUARD_DECLARE_TARGET(name) \
-  namespace name {                   \
-  extern const Target kTarget;       \
+#define RLGUARD_DECLARE_TARGET(name)       \
+  namespace name {                         \
+  extern const Target kTarget;             \
+  extern const ListRoutines kListRoutines; \
   }
 RLGUARD_DECLARE_TARGET(baseline)
 RLGUARD_DECLARE_TARGET(sse4)
@@ -16,12 +18,18 @@ RLGUARD_DECLARE_TARGET(avx512)
 
 namespace {
 
-template <const Target& kTarget>
+template <const Target& kTarget, const ListRoutines& kLists>
 kernels::Backend backend_on(const char* name) {
   return {
       name,
       [](const Launch& launch, kernels::Services& services) { run(kTarget, launch, services); },
-      [](const Launch& launch, kernels::Services& services) { draw(kTarget, launch, services); }};
+      [](const Launch& launch, kernels::Services& services) { draw(kTarget, launch, services); },
+      [](const kernels::Survey& list, kernels::Services& services) {
+        survey(kLists, list, services);
+      },
+      [](const kernels::Rescaling& list, kernels::Services& services) {
+        rescale(kLists, list, services);
+      }};
 }
 
 }  // namespace
@@ -34,21 +42,22 @@ std::vector<kernels::Backend> kernels::cpu_backends() {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512cd")) {
-    backends.push_back(cpu::backend_on<cpu::avx512::kTarget>("avx512"));
+    backends.push_back(cpu::backend_on<cpu::avx512::kTarget, cpu::avx512::kListRoutines>("avx512"));
   }
 #endif
 #ifdef RLGUARD_HAS_avx2
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
       __builtin_cpu_supports("bmi2")) {
-    backends.push_back(cpu::backend_on<cpu::avx2::kTarget>("avx2"));
+    backends.push_back(cpu::backend_on<cpu::avx2::kTarget, cpu::avx2::kListRoutines>("avx2"));
   }
 #endif
 #ifdef RLGUARD_HAS_sse4
   if (__builtin_cpu_supports("sse4.2")) {
-    backends.push_back(cpu::backend_on<cpu::sse4::kTarget>("sse4"));
+    backends.push_back(cpu::backend_on<cpu::sse4::kTarget, cpu::sse4::kListRoutines>("sse4"));
   }
 #endif
-  backends.push_back(cpu::backend_on<cpu::baseline::kTarget>("baseline"));
+  backends.push_back(
+      cpu::backend_on<cpu::baseline::kTarget, cpu::baseline::kListRoutines>("baseline"));
   return backends;
 }
 

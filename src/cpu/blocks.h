@@ -111,6 +111,11 @@ HWY_INLINE void each_line(const Block& block, Move move) {
   }
 }
 
+template <class T>
+void clear(T* values, int count) {
+  for (int i = 0; i < count; i += kLanes<T>) Lanes<T>(0).stream(values + i);
+}
+
 /// To a buffer of the compute type, or of mask bytes.
 template <class T>
 void read_block(const Block& block, T* buffer) {

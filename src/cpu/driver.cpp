@@ -1,11 +1,11 @@
 // The order of work on the CPU: scan rows, merge their parts, finish them or the pool, map.
 #include "cpu/driver.h"
 
-#include <atomic>
 #include <memory>
 #include <mutex>
 #include <vector>
 
+#include "cpu/sharing.h"
 #include "cpu/sweeper.h"
 
 namespace rlguard::cpu {
@@ -162,7 +162,7 @@ class Driver {
               target,
               toolkit,
               formula_,
-              Schedule(launch_, toolkit.lanes, !formula_.recurs, Schedule::bundle(launch_)),
+              Schedule(launch_, toolkit.lanes, formula_.recurs, Schedule::bundle(launch_)),
               takes_over_dropping(launch_, launch),
               formula_.passes(launch_)},
         schedule_(work_.schedule),
@@ -174,7 +174,7 @@ class Driver {
   }
 
   void run() {
-    schedule_.chunks() == 1 ? run_whole_rows() : run_split_rows();
+    schedule_.chunks() == 1 && !launch_.joins_rows() ? run_whole_rows() : run_split_rows();
     if (launch_.pooled) finish_pool();
     if (launch_.health != nullptr) kernels::write_health(launch_, tally_);
   }
@@ -188,23 +188,41 @@ class Driver {
     return true;
   }
 
-  /// Calls `body(worker, task)` for each task. Threads take a few at a time as they become free,
-  /// since padding makes tasks unequal.
+  /// Calls `body(worker, task)` for each task.
   template <class Body>
-  void share_out(int64_t tasks, Body body) {
-    const int64_t batch = divide_up(tasks, 128);
-    std::atomic<int64_t> taken = 0;
-    const auto work = [&](int64_t /*begin*/, int64_t /*end*/) {
+  void share_out(int64_t count, Body body) {
+    cpu::share_out(services_, count, schedule_.parallel(), [&](Tasks& tasks) {
       Tally tally = Tally::empty();
       Worker<T> worker(work_, tally);
-      for (int64_t first = taken.fetch_add(batch); first < tasks; first = taken.fetch_add(batch)) {
-        for (int64_t task = first; task < std::min(first + batch, tasks); ++task)
-          body(worker, task);
-      }
+      tasks.take([&](int64_t task) { body(worker, task); });
       const std::scoped_lock lock(mutex_);
       tally_.merge(tally);
+    });
+  }
+
+  /// Merges each of the first `count` records with those of the other ranks.
+  void join(void (*halve)(Columns, int64_t), int fields, Columns records, int64_t count) {
+    std::vector<double> own(fields * count);
+    for (int64_t i = 0; i < count; ++i) copy_record(fields, records, i, {own.data(), count}, i);
+    double* all = services_.gather(own.data(), std::ssize(own));
+    const int64_t per_record = std::bit_ceil(static_cast<unsigned>(launch_.ranks));
+    RecordTable parts(fields, count * per_record);
+    for (int rank = 0; rank < launch_.ranks; ++rank, all += own.size()) {
+      for (int64_t i = 0; i < count; ++i)
+        copy_record(fields, {all, count}, i, parts.columns(), i * per_record + rank);
+    }
+    fold(halve, parts.columns(), count, per_record);
+    for (int64_t i = 0; i < count; ++i) copy_record(fields, parts.columns(), i, records, i);
+  }
+
+  void join_pools() {
+    const Columns pool = pool_.columns();
+    const auto counts = [&] {
+      return math::from_fields<math::Counts<double>>([&](int k) { return pool[k][0]; });
     };
-    schedule_.parallel() && tasks > 1 ? services_.parallel_for(tasks, work) : work(0, tasks);
+    tally_.add(counts());
+    join(formula_.halve_pool, formula_.pool_fields, pool, 1);
+    tally_.add(counts(), -1);  // Finishing adds them.
   }
 
   /// Settles a panel, and says whether it is to be mapped now.
@@ -247,6 +265,8 @@ class Driver {
     });
     if (!work_.passes.settles) return;
     fold(formula_.halve_rows, parts.columns(), launch_.geometry.rows, per_row);
+    if (launch_.joins_rows())
+      join(formula_.halve_rows, fields, parts.columns(), launch_.geometry.rows);
 
     std::vector<std::pair<Rows, Orders<T>>> to_map;
     Worker<T> settler(work_, tally_);
@@ -267,6 +287,7 @@ class Driver {
 
   void finish_pool() {
     fold(formula_.halve_pool, pool_.columns(), 1, schedule_.panels());
+    if (launch_.ranks > 0) join_pools();
     Worker<T> finisher(work_, tally_);
     Panel<T>& panel = finisher.panel();
     const Rows whole{0, 1, {}};

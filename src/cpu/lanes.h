@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/highway.h"
-#include "math/lanes.h"
+#include "rlguard/math/lanes.h"
 
 namespace rlguard::cpu::RLGUARD_TARGET {
 
@@ -32,6 +32,9 @@ struct Lanes {
   HWY_INLINE static Lanes broadcast(T value) { return hn::Set(Tag<T>(), value); }
   HWY_INLINE static Lanes iota() { return hn::Iota(Tag<T>(), 0); }
   HWY_INLINE void store(T* to) const { hn::StoreU(raw, Tag<T>(), to); }
+  /// Past the caches, to an aligned address.
+  HWY_INLINE void stream(T* to) const { hn::Stream(raw, Tag<T>(), to); }
+  HWY_INLINE T highest() const { return hn::GetLane(hn::MaxOfLanes(Tag<T>(), raw)); }
   HWY_INLINE T sum() const { return hn::GetLane(hn::SumOfLanes(Tag<T>(), raw)); }
 };
 

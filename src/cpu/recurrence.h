@@ -1,4 +1,4 @@
-// Solves x[i] = offset[i] + gain[i] * x[i + 1] backward over one run, a vector at a time.
+// Solves x[i] = offset[i] + gain[i] * x[i + 1] backward, a vector at a time.
 #pragma once
 
 #include "cpu/lanes.h"
@@ -7,50 +7,33 @@
 namespace rlguard::cpu::RLGUARD_TARGET {
 
 template <class T>
-class Recurrence {
- public:
-  using V = Lanes<T>;
+HWY_INLINE Lanes<T> from_lanes(Lanes<T> x, int first, int step) {
+  const hn::RebindToSigned<Tag<T>> ints;
+  const auto indices = step == 0 ? hn::Set(ints, first)
+                                 : hn::And(hn::Iota(ints, first), hn::Set(ints, kLanes<T> - 1));
+  return hn::TableLookupLanes(x.raw, hn::IndicesFromVec(Tag<T>(), indices));
+}
 
-  HWY_INLINE void push(V offset, V gain) {
-    offset.store(offsets_ + size_);
-    gain.store(gains_ + size_);
-    size_ += kLanes<T>;
+/// Each lane takes the value `reach` lanes on, or `beyond` if there is none.
+template <class T>
+HWY_INLINE Lanes<T> lanes_ahead(Lanes<T> x, int reach, Lanes<T> beyond) {
+  return select(Lanes<T>::iota() < Lanes<T>(kLanes<T> - reach), from_lanes(x, reach, 1), beyond);
+}
+
+/// Gives each lane's next x, and moves `x` from past the vector to its start. Across rows, each
+/// lane is a recurrence of its own.
+template <class T, class V = Lanes<T>>
+HWY_INLINE V step_back(math::Affine<Lanes<T>> map, Lanes<T>& x, bool across) {
+  if (across) return std::exchange(x, map(x));
+  if (any(!(map.gain == V(0)))) {
+    // By doubling, each lane's map comes to reach the end of the vector.
+    math::repeat<std::countr_zero(unsigned{kLanes<T>})>([&](int round) HWY_ATTR {
+      map = map.after(
+          {lanes_ahead(map.offset, 1 << round, V(0)), lanes_ahead(map.gain, 1 << round, V(1))});
+    });
   }
-
-  /// `beyond` is x past the end. Writes x at the start to `carry`, and gives each position's next
-  /// x.
-  HWY_INLINE const T* solve(V beyond, bool across, T* carry) {
-    if (!across) widen_steps();
-    V x = beyond;
-    x.store(offsets_ + size_);
-    for (int i = size_ - kLanes<T>; i >= 0; i -= kLanes<T>) {
-      x = V::load(offsets_ + i) + V::load(gains_ + i) * x;
-      x.store(offsets_ + i);
-    }
-    (across ? x : V::broadcast(offsets_[0])).store(carry);
-    return offsets_ + (across ? kLanes<T> : 1);
-  }
-
- private:
-  /// Along a row, composes each step with the next by doubling, until it spans a vector. The lanes
-  /// are then independent, as they are across rows.
-  HWY_INLINE void widen_steps() {
-    V(0).store(offsets_ + size_);
-    V(1).store(gains_ + size_);
-    for (int reach = 1; reach < kLanes<T>; reach *= 2) {
-      for (int i = 0; i < size_; i += kLanes<T>) {
-        const math::Affine<V> own{V::load(offsets_ + i), V::load(gains_ + i)};
-        const math::Affine<V> both =
-            own.after({V::load(offsets_ + i + reach), V::load(gains_ + i + reach)});
-        both.offset.store(offsets_ + i);
-        both.gain.store(gains_ + i);
-      }
-    }
-  }
-
-  alignas(64) T offsets_[(kRunSteps + 1) * kLanes<T>];
-  alignas(64) T gains_[(kRunSteps + 1) * kLanes<T>];
-  int size_ = 0;
-};
+  const V own = map(x);
+  return lanes_ahead(own, 1, std::exchange(x, from_lanes(own, 0, 0)));
+}
 
 }  // namespace rlguard::cpu::RLGUARD_TARGET

@@ -53,6 +53,18 @@ HWY_INLINE bool all_kept(const Tile<T>& tile, int origin, int first_step, int st
   return !any(!all);
 }
 
+/// Stops at the first bad input. A hopeful run would fail on it too, so looking changes no result.
+template <class F, class T>
+HWY_INLINE bool all_finite(const Tile<T>& tile, int origin, int first_step, int steps) {
+  for (int step = first_step; step < first_step + steps; ++step) {
+    const auto inputs = math::from_fields<math::Array<Lanes<T>, F::kInputs>>([&](int k) HWY_ATTR {
+      return Lanes<T>::load(tile.inputs[k] + origin + step * tile.pitch);
+    });
+    if (any(math::is_nan(math::fault_probe<F, Lanes<T>>(inputs)))) return false;
+  }
+  return true;
+}
+
 /// Adds up what settled rows report.
 class Totals {
  public:
@@ -144,7 +156,8 @@ struct Steps {
       if (!run.was_clean(params)) return false;
     }
     record.counts = run.counts();
-    tile.flawed = tile.flawed || any(record.counts.used < record.counts.kept);
+    tile.wary = !kHopeful && any(record.counts.used < record.counts.kept);
+    tile.flawed = tile.flawed || tile.wary;
     if (!tile.records && any(record.counts.saturated > V(0)))
       tile.saturated += record.counts.saturated.first.sum();
     math::for_fields(record, [&](int i, V x) HWY_ATTR { x.first.store(fields[i]); });
@@ -168,6 +181,7 @@ struct Steps {
         if constexpr (std::is_same_v<T, float> && (!HWY_ARCH_X86 || kLanes<T> >= 8)) {
           done = steps == std::min(run_steps, tile.untrimmed_steps - step) &&
                  all_kept(tile, origin, step, steps) &&
+                 (!tile.wary || all_finite<F>(tile, origin, step, steps)) &&
                  attempt<true>(launch, tile, orders, origin, step, steps, fields);
         }
         if (!done) attempt<false>(launch, tile, orders, origin, step, steps, fields);
@@ -224,40 +238,5 @@ struct Steps {
     return totals.sums();
   }
 };
-
-template <class T>
-void diagnose(const Tile<T>& tile, const Routines<T>& formula, uint8_t* HWY_RESTRICT used,
-              int64_t* faults) {
-  using V = Lanes<T>;
-  math::Array<V, math::kFaultKinds> counts{V(0), V(0), V(0), V(0)};
-  for (int step = 0; step < tile.steps; ++step) {
-    for (int strip = 0; strip < tile.strips; ++strip) {
-      const int i = step * tile.pitch + strip * kLanes<T>;
-      LaneMask<T> all_good = V(0) == V(0);
-      for (int k = 0; k < formula.inputs; ++k) {
-        all_good = all_good && math::in_domain(formula.domains[k], V::load(tile.inputs[k] + i));
-      }
-      const LaneMask<T> bad = load_keep<T>(tile.keep + i) && !all_good;
-      V value(0), argument(0), fault(0);
-      if (any(bad)) {
-        for (int k = formula.inputs - 1; k >= 0; --k) {
-          const V x = V::load(tile.inputs[k] + i);
-          const LaneMask<T> good = math::in_domain(formula.domains[k], x);
-          value = select(good, value, x);
-          argument = select(good, argument, V(k));
-        }
-        fault = only(bad, math::fault_of(value));
-        math::repeat<math::kFaultKinds>(
-            [&](int k) HWY_ATTR { counts[k] = counts[k] + math::one_if<V>(fault == V(k + 1)); });
-      }
-      only(bad, argument * V(kernels::Culprit::kPerArgument) + fault).store(tile.status + i);
-    }
-  }
-  const T* HWY_RESTRICT codes = tile.status;
-  const uint8_t* HWY_RESTRICT keep = tile.keep;
-  for (int i = 0, count = tile.steps * tile.pitch; i < count; ++i)
-    used[i] = (keep[i] != 0) & (codes[i] == 0);
-  for (int k = 0; k < math::kFaultKinds; ++k) faults[k] += static_cast<int64_t>(counts[k].sum());
-}
 
 }  // namespace rlguard::cpu::RLGUARD_TARGET

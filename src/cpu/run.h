@@ -57,7 +57,10 @@ class Run {
 
     HWY_INLINE void put(int k, V x) const {
       const V value = kHopeful ? x : select(used(), x + run_.poison_, status());
-      run_.store(value, run_.outputs_[k] + index_);
+      T* to = run_.outputs_[k] + index_;
+      if (!run_.streams_) return run_.store(value, to);
+      value.first.stream(to);
+      value.second.stream(to + kLanes<T>);
     }
 
    private:
@@ -83,6 +86,11 @@ class Run {
         origin_(origin),
         steps_(steps),
         across_(tile.across),
+        streams_(tile.streams),
+        turn_(tile.turn),
+        leap_(tile.leap),
+        mask_source_(tile.mask_source),
+        mask_size_(tile.mask_size),
         pitch_(tile.pitch),
         begin_(origin + first_step * pitch_),
         end_(begin_ + steps * pitch_),
@@ -106,7 +114,7 @@ class Run {
         start + (tile.across ? Half(0) : Half::iota() + Half(first_step * kLanes<T>));
     first_ = {V(static_cast<double>(block)), {offset, offset + advance_.first * Half(0.5)}};
     for (int64_t i = begin_; !across_ && i < end_; i += kCacheLine)
-      fetch(address_of(keep_) + i + kMaskAhead);
+      fetch_far(address_of(keep_) + i + kMaskAhead);
     if constexpr (!kHopeful) screen(bad_fill);
   }
 
@@ -140,26 +148,27 @@ class Run {
     if constexpr (kHopeful) {
       clean_ = false;
     } else {
-      walk(body);
+      // The body may not be inlined, and would then keep this whole run out of registers.
+      Run copy = *this;
+      copy.walk(body);
+      counts_ = copy.counts_;
     }
   }
 
   template <class Step>
   HWY_INLINE void recur(int k, V last, Step step) {
-    Recurrence<T> recurrence;
-    each([&](const Position& at) HWY_ATTR {
+    T* carry = carries_[k - F::kInputs] + origin_;
+    const Half carried = Half::load(carry);
+    Half x = select(carried == Half(math::kInfinity), last.first, carried);
+    for (int64_t i = end_ - 2 * pitch_; i >= begin_; i -= 2 * pitch_) {
+      const Position at(*this, i, V(0));
       const math::Affine<V> map = step(at);
       const V offset = select(at.used(), map.offset, at.status());
       const V gain = at.used_or(map.gain, V(1));
-      recurrence.push(offset.first, gain.first);
-      recurrence.push(offset.second, gain.second);
-    });
-    T* carry = carries_[k - F::kInputs] + origin_;
-    const Half carried = Half::load(carry);
-    const T* later = recurrence.solve(select(carried == Half(math::kInfinity), last.first, carried),
-                                      across_, carry);
-    for (int64_t i = begin_; i < end_; i += pitch_, later += kLanes<T>)
-      Half::load(later).store(stashes_[k - F::kInputs] + i);
+      const Half second = step_back<T>({offset.second, gain.second}, x, across_);
+      at.stash(k, {step_back<T>({offset.first, gain.first}, x, across_), second});
+    }
+    x.store(carry);
   }
 
   /// Whether what a hopeful run did can stand.
@@ -232,6 +241,7 @@ class Run {
   HWY_INLINE void screen(V bad_fill) {
     for (int64_t i = begin_; i < end_; i += 2 * pitch_) {
       const Position at(*this, i, V(0));
+      if (F::kAdds) prefetch(i);
       const Mask keep{load_keep<T>(keep_ + i), load_keep<T>(keep_ + i + pitch_)};
       const Mask good = math::fault_probe<F, V>(at) == V(0);
       const V kept = math::one_if<V>(keep);
@@ -239,17 +249,25 @@ class Run {
       at.add_unmasked(counts_.used, only(good, kept));
       store(select(good, kept, only(keep, bad_fill)), status_ + i);
     }
+    if (F::kAdds) ++passes_;
   }
 
   /// The hardware does not fetch while a pass works in the cache. A long run's first pass fetches
   /// what its second will write, and that one the next run's inputs.
   HWY_INLINE void prefetch(int64_t i) const {
+    const uintptr_t offset = (i + (i >= turn_ ? leap_ : 0)) * sizeof(T);
     const auto all = [&](const auto& addresses) {
 #pragma GCC unroll 8
-      for (const uintptr_t address : addresses) fetch(address + i * sizeof(T));
+      for (const uintptr_t address : addresses) {
+        fetch_far(address + offset);
+        if (sizeof(Half) == kCacheLine) fetch_far(address + offset + kCacheLine);
+      }
     };
-    if (passes_ == 0) all(sinks_);
-    if (passes_ == (F::kAdds ? 0 : 1)) all(sources_);
+    if (passes_ == 0 && !streams_) all(sinks_);
+    if (passes_ != (F::kAdds ? 0 : 1)) return;
+    all(sources_);
+    for (int64_t byte = 0; byte < 2 * kLanes<T> * mask_size_; byte += kCacheLine)
+      fetch_far(mask_source_ + i * mask_size_ + byte);
   }
 
   std::array<uintptr_t, F::kInputs> sources_;
@@ -261,7 +279,10 @@ class Run {
   const uint8_t* keep_;
   T (*carries_)[kSlotStride];
   int origin_, steps_;
-  bool across_;
+  bool across_, streams_;
+  int64_t turn_, leap_;
+  uintptr_t mask_source_;
+  int64_t mask_size_;
   int64_t pitch_, begin_, end_;
   V advance_, poison_;
   math::Place<V> first_;

@@ -25,7 +25,8 @@ HWY_INLINE void store_packed(Lanes<T> x, LaneMask<T> chosen, T* to) {
     Lanes<T>(hn::TableLookupLanes(x.raw, hn::SetTableIndices(Tag<T>(), kOrders[bits[0]].data())))
         .store(to);
   } else {
-    hn::CompressStore(x.raw, chosen.raw, Tag<T>(), to);
+    // Not CompressStore, which some AMD processors do a hundred times more slowly.
+    Lanes<T>(hn::Compress(x.raw, chosen.raw)).store(to);
   }
 }
 

@@ -50,7 +50,7 @@ class Schedule {
     return static_cast<int>(length);
   }
 
-  Schedule(const Launch& launch, int lanes, bool may_split, int bundled_length)
+  Schedule(const Launch& launch, int lanes, bool recurs, int bundled_length)
       : geometry_(launch.geometry), bundled_length_(bundled_length) {
     if (bundled_length > 0) tile_length_ -= kTileCapacity % std::lcm(bundled_length, kGrain);
     if (geometry_.rows == 0) return;
@@ -63,8 +63,8 @@ class Schedule {
     across_ = !ragged &&
               (length <= kShortRow ? neighbours > 1 : rows_are_adjacent && neighbours >= lanes);
 
-    const int64_t panel_size =
-        std::clamp(length * geometry_.rows / kEnoughTasks, kTaskSize, kLargestPanel);
+    const int64_t panel_size = std::clamp(length * geometry_.rows / kEnoughTasks, kTaskSize,
+                                          recurs ? kTaskSize : kLargestPanel);
     const int64_t width = across_
                               ? kTileCapacity / std::min<int64_t>(round_up(length, 4), kRunSteps) /
                                     kMaxLanes * kMaxLanes
@@ -74,7 +74,7 @@ class Schedule {
     panels_ = panels_per_line_ * (geometry_.rows / neighbours);
 
     const int64_t wanted = std::min(kEnoughTasks / panels_, length * width_ / kTaskSize);
-    if (may_split && !ragged && wanted > 1) {
+    if (!recurs && !ragged && wanted > 1) {
       chunk_length_ = round_up(divide_up(length, wanted), across_ ? kRunSteps : tile_length_);
       chunks_ = divide_up(length, chunk_length_);
     }

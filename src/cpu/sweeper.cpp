@@ -1,6 +1,7 @@
 #include "cpu/sweeper.h"
 
 #include <array>
+#include <atomic>
 #include <cstring>
 
 namespace rlguard::cpu {
@@ -8,8 +9,10 @@ namespace {
 
 using kernels::Operand;
 
-/// How far ahead a short run fetches. More would be wasted on padding.
-constexpr int kAhead = 256;
+/// How far ahead a short run fetches.
+constexpr int kAhead = 1024;
+/// An output of so many bytes would be gone from the caches before anyone read it.
+constexpr int64_t kStreamedBytes = 8 << 20;
 
 constexpr auto kAllKept = [] {
   std::array<uint8_t, kTileCapacity> ones{};
@@ -21,11 +24,15 @@ int even(int count) { return count + count % 2; }
 
 /// The number of bytes up to the last nonzero one, give or take a few.
 int kept_extent(const uint8_t* keep, int count) {
-  for (; count >= 32; count -= 32) {
-    uint64_t words[4];
-    std::memcpy(words, keep + count - 32, sizeof words);
-    if ((words[0] | words[1] | words[2] | words[3]) != 0) break;
-  }
+  const auto drop_zeros = [&]<int kBytes>() {
+    for (; count >= kBytes; count -= kBytes) {
+      uint64_t words[kBytes / 8];
+      std::memcpy(words, keep + count - kBytes, kBytes);
+      if (std::accumulate(words, std::end(words), uint64_t{0}, std::bit_or()) != 0) break;
+    }
+  };
+  drop_zeros.operator()<256>();
+  drop_zeros.operator()<32>();
   while (count > 0 && count < 32 && keep[count - 1] == 0) --count;
   return count;
 }
@@ -65,6 +72,13 @@ void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns recor
     Window window{rows.index, 0, 0, 0, 0};
     window.row.at[0] += slot;
     tile.slot = slot;
+    const int64_t extent = tile.across || backward
+                               ? part.length
+                               : kept_extent_of(window.row, row.begin + part.begin, part.length);
+    const int64_t to_next_row = launch_.geometry.offsets != nullptr || part.length < row.length
+                                    ? part.length
+                                    : launch_.inputs[0].strides.rows[0];
+    tile.leap = work_.formula.adds && extent < part.length ? to_next_row - extent : 0;
     for (int k = 0; backward && k < kernels::kMaxStashes; ++k) {
       std::fill_n(buffers_.carries[k], tile.across ? kSlotStride : kMaxLanes, T(math::kInfinity));
     }
@@ -73,6 +87,7 @@ void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns recor
       const auto positions = static_cast<int>(std::min<int64_t>(stride, part.length - done));
       tile.first_position = part.begin + done;
       tile.fresh = done == 0;
+      tile.turn = extent - done - kAhead;
       window.position = row.begin + tile.first_position;
       window.lines = tile.across ? positions : 1;
       window.count = tile.across ? rows.count : positions;
@@ -80,6 +95,20 @@ void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns recor
       visit(pass, window, tile, records, orders);
     }
   }
+  // Streamed stores are not ordered with others.
+  if (tile.maps) std::atomic_thread_fence(std::memory_order_seq_cst);
+}
+
+/// Where the padding of a row begins, if that is cheap to see and worth not fetching.
+template <class T>
+int64_t Sweeper<T>::kept_extent_of(const kernels::RowIndex& row, int64_t begin,
+                                   int64_t length) const {
+  const Operand& mask = launch_.mask;
+  if (mask.dtype != DType::kBool || mask.strides.step != 1 || launch_.geometry.order != nullptr ||
+      launch_.inputs[0].dtype != kernels::kDTypeOf<T> || length < kAhead || length > INT32_MAX)
+    return length;
+  return kept_extent(static_cast<const uint8_t*>(mask.data) + row.offset(mask.strides) + begin,
+                     static_cast<int>(length));
 }
 
 template <class T>
@@ -87,8 +116,13 @@ void Sweeper<T>::visit(Pass pass, const Window& window, Tile<T>& tile, Columns r
                        const Orders<T>& orders) {
   const int bundled = work_.schedule.bundled_length();
   const Window kept = reuses_buffers_ ? window : load(pass, window, tile, orders);
+  const kernels::Geometry& geometry = launch_.geometry;
+  const int64_t positions = geometry.length * (geometry.offsets != nullptr ? 1 : geometry.rows);
+  tile.streams = tile.maps && !launch_.in_place && positions * int64_t{sizeof(T)} >= kStreamedBytes;
   for (int k = 0; k < work_.formula.outputs; ++k) {
     const Operand& output = launch_.outputs[k];
+    tile.streams = tile.streams && is_direct(output, window, kernels::kDTypeOf<T>) &&
+                   address_of(block(output, window).first.data) % kCacheLine == 0;
     tile.outputs[k] = buffers_.outputs[k];
     tile.sinks[k] = address_of(tile.outputs[k]);
     if (!output.present() || !tile.maps) continue;
@@ -117,6 +151,11 @@ template <class T>
 auto Sweeper<T>::load(Pass pass, const Window& window, Tile<T>& tile, const Orders<T>& orders)
     -> Window {
   tile.keep = read_keep(window, pass, tile.slot, orders);
+  const Operand& mask = launch_.mask;
+  const bool fetches_mask =
+      !tile.across && mask.strides.step == 1 && kernels::size_of(mask.dtype) > 1;
+  tile.mask_size = fetches_mask ? static_cast<int>(kernels::size_of(mask.dtype)) : 0;
+  if (fetches_mask) tile.mask_source = upcoming(block(mask, window), nullptr, 0);
   const Window kept = fit(window, tile);
   for (int k = 0; k < work_.formula.inputs; ++k) read_input(k, kept, tile);
   if (!work_.drops_in_tiles) return kept;
@@ -129,6 +168,10 @@ void Sweeper<T>::store(const Window& window, const Window& kept, const Tile<T>& 
                        const uint8_t* used) {
   for (int k = 0; k < work_.formula.outputs; ++k) {
     if (!launch_.outputs[k].present()) continue;
+    if (tile.streams) {
+      work_.toolkit.clear(tile.outputs[k] + kept.count, window.count - kept.count);
+      continue;
+    }
     std::fill(tile.outputs[k] + kept.count, tile.outputs[k] + window.count, T(0));
     if (tile.outputs[k] == buffers_.outputs[k])
       work_.toolkit.write(block(launch_.outputs[k], window), tile.outputs[k]);
@@ -151,7 +194,7 @@ auto Sweeper<T>::fit(const Window& window, Tile<T>& tile) const -> Window {
     kept.count = std::min(window.count, kept.padded);
     // No run will pass here to do this.
     for (int i = kept.padded; i < window.padded; i += kCacheLine)
-      fetch(address_of(tile.keep + i) + kMaskAhead);
+      fetch_far(address_of(tile.keep + i) + kMaskAhead);
   }
   tile.strips = tile.across ? window.padded / lanes : 1;
   tile.steps = tile.across ? even(window.lines) : kept.padded / lanes;
@@ -270,7 +313,8 @@ void Sweeper<T>::read_input(int k, const Window& window, Tile<T>& tile) {
   const Operand& input = launch_.inputs[k];
   T* buffer = buffers_.inputs[k];
   tile.inputs[k] = buffer;
-  tile.sources[k] = address_of(buffer);
+  // What has nothing to fetch repeats the first input, since a leap could take it anywhere.
+  tile.sources[k] = k > 0 ? tile.sources[0] : address_of(buffer);
   if (window.count == 0) return;
   const bool varies = input.strides.step != 0 || repeats(input) ||
                       (work_.schedule.across() && input.strides.rows[0] != 0);
@@ -309,10 +353,14 @@ void Sweeper<T>::report_faults(const Window& window, const Tile<T>& tile, const 
   // Indices rise along a line, so its first fault is the only candidate.
   for (int number = 0; number < window.lines; ++number) {
     if (kernels::Culprit::key(index_of(number, 0), 0, 0) > tally_.words[kernels::kCulprit]) return;
-    const T* codes = tile.status + int64_t{number} * window.padded;
-    const T* found = std::find_if(codes, codes + window.count, [](T code) { return code > 0; });
-    if (found == codes + window.count) continue;
-    tally_.blame(index_of(number, static_cast<int>(found - codes)), 0, static_cast<int>(*found));
+    const int line = number * window.padded;
+    int i = line;
+    while (i < line + window.count && (tile.keep[i] == 0 || buffers_.used[i] != 0)) ++i;
+    for (int k = 0; i < line + window.count && k < work_.formula.inputs; ++k) {
+      const T value = tile.inputs[k][i];
+      if (math::in_domain(work_.formula.domains[k], value)) continue;
+      tally_.blame(index_of(number, i - line), k, static_cast<int>(math::fault_of(value)));
+    }
   }
 }
 

@@ -72,6 +72,7 @@ class Sweeper {
              const Orders<T>& orders);
   Window load(Pass pass, const Window& window, Tile<T>& tile, const Orders<T>& orders);
   void store(const Window& window, const Window& kept, const Tile<T>& tile, const uint8_t* used);
+  int64_t kept_extent_of(const kernels::RowIndex& row, int64_t begin, int64_t length) const;
   Window fit(const Window& window, Tile<T>& tile) const;
   const uint8_t* diagnose(Pass pass, const Window& window, const Window& kept, const Tile<T>& tile);
   void drop_flawed_rows(Pass pass, const Window& window, const Window& kept, Tile<T>& tile);

@@ -2,6 +2,7 @@
 #include "cpu/highway.h"
 
 #include "cpu/blocks.h"
+#include "cpu/diagnosis.h"
 #include "cpu/routines.h"
 #include "cpu/sampler.h"
 #include "kernels/catalog.h"
@@ -49,7 +50,7 @@ constexpr auto kFormulas =
 template <class T>
 constexpr Toolkit<T> toolkit() {
   static_assert(kLanes<T> <= kMaxLanes);
-  return {kLanes<T>,   read_block<T>,    write_block<T>,
+  return {kLanes<T>,   read_block<T>,    write_block<T>,     clear<T>,
           diagnose<T>, Sampler<T>::draw, kFormulas<T>.data()};
 }
 

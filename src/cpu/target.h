@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/launch.h"
-#include "math/sampling.h"
+#include "rlguard/math/sampling.h"
 
 namespace rlguard::cpu {
 
@@ -16,7 +16,7 @@ inline constexpr int kRunSteps = 64;
 inline constexpr int kTileCapacity = 4096;
 
 /// How far ahead a mask is fetched: its tile is searched before any run begins.
-inline constexpr int kMaskAhead = kTileCapacity;
+inline constexpr int kMaskAhead = 2 * kTileCapacity;
 inline constexpr int kCacheLine = 64;
 inline constexpr int kMaxLanes = 16;
 /// The rows, or lanes of rows, that are worked on together.
@@ -47,11 +47,16 @@ struct Block {
 /// An integer, since pointer arithmetic may not leave the tensor.
 inline uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
+template <int kLocality = 3>
 inline __attribute__((always_inline)) void fetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0,
+                     kLocality);  // NOLINT(performance-no-int-to-ptr)
   // GCC otherwise drops a call of any lambda that does nothing but prefetch.
   asm volatile("");
 }
+
+/// Into the second-level cache, which can wait for more lines at once.
+inline __attribute__((always_inline)) void fetch_far(uintptr_t address) { fetch<2>(address); }
 
 /// Records stored field by field, so that a vector holds one field of several records.
 struct Columns {
@@ -114,7 +119,13 @@ struct Tile {
   int first_hole;  ///< In `keep`.
   /// Where the memory of each input and output goes on, to be fetched while a run computes.
   uintptr_t sources[kernels::kMaxInputs], sinks[kernels::kMaxOutputs];
-  T* status;  ///< Scratch.
+  /// The same for a mask of `mask_size` bytes a position that has to be converted; else that is 0.
+  uintptr_t mask_source;
+  int mask_size;
+  /// From position `turn` on, that would be padding, so `leap` positions are passed over.
+  int64_t turn, leap;
+  bool streams;  ///< The outputs are too large to be worth caching.
+  T* status;     ///< Scratch.
 
   bool across;
   int slot;
@@ -129,6 +140,7 @@ struct Tile {
   bool maps;
 
   bool flawed;       ///< Result: a kept position is bad.
+  bool wary;         ///< The last run had one, so the next is not begun hopefully without a look.
   double saturated;  ///< Result, unless `records`.
 };
 
@@ -169,8 +181,9 @@ struct Toolkit {
   int lanes;
   void (*read)(const Block&, T* values);
   void (*write)(const Block&, const T* values);
-  /// For a flawed tile. Writes `argument * Culprit::kPerArgument + fault` to its status, 0 where
-  /// nothing is bad; fills in `used`; and adds to the count of each fault.
+  /// Streams zeros to whole, aligned vectors.
+  void (*clear)(T* values, int count);
+  /// For a flawed tile: fills in `used`, and adds to the count of each fault.
   void (*diagnose)(const Tile<T>&, const Routines<T>&, uint8_t* used, int64_t* faults);
   /// Only the row's logits are given.
   Drawn (*draw)(const math::SampleParams&, const math::Draw<T>&, double uniform,

@@ -2,6 +2,7 @@
 // registers.
 
 #include "cuda/launches.cuh"
+#include "cuda/lists.h"
 #include "cuda/sampler.cuh"
 
 namespace rlguard {
@@ -30,7 +31,12 @@ void draw(const kernels::Launch& launch, kernels::Services& services) {
 }  // namespace
 
 const kernels::Backend* kernels::cuda_backend() {
-  static constexpr Backend kBackend{.name = "cuda", .run = run, .draw = draw, .on_host = false};
+  static constexpr Backend kBackend{.name = "cuda",
+                                    .run = run,
+                                    .draw = draw,
+                                    .survey = cuda::survey,
+                                    .rescale = cuda::rescale,
+                                    .on_host = false};
   return &kBackend;
 }
 

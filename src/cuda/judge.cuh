@@ -65,6 +65,12 @@ class Judge {
     }
     reduce<double>(pool_, kBlock);
     if (threadIdx.x != 0) return;
+    if (task_.stage == Stage::kPool) {
+      tally_.add(pool_.counts);
+      task_.pools[task_.pool_count] = pool_;
+      return;
+    }
+    if (task_.launch.ranks > 0) tally_.add(pool_.counts, -1);  // Finishing adds them.
     Orders<F, T> orders{};
     store_row(task_.launch.pool_used, {}, finish({}, pool_, true, orders));
     if (task_.pool_orders != nullptr) *task_.pool_orders = orders;

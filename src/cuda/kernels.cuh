@@ -116,7 +116,7 @@ __device__ __forceinline__ void sweep(const Task<F, T>& task, Judge<F, T>& judge
       pass(task, seat, orders, first, record, judge.tally());
       if (!first || !task.passes.settles) break;
       reduce<double>(record, teams.size);
-      if (teams.chunks > 1) {
+      if (task.chunks != nullptr) {
         if (seat.leads) task.chunks[item] = record;
         break;
       }
@@ -162,8 +162,8 @@ template <class F, class T>
 __global__ void __launch_bounds__(kBlock, 1)
     formula_kernel(const __grid_constant__ Task<F, T> task) {
   Judge<F, T> judge(task);
-  if (task.stage == Stage::kFinish) {
-    if (task.teams.chunks > 1) settle_split_rows(task, judge);
+  if (task.stage == Stage::kPool || task.stage == Stage::kFinish) {
+    if (task.chunks != nullptr) settle_split_rows(task, judge);
     if (task.launch.pooled) judge.finish_pool();
   } else {
     sweep(task, judge);

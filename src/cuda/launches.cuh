@@ -1,34 +1,18 @@
-// The sequence of kernels for a launch. Nothing here waits for the device or allocates from CUDA,
-// so a launch can be captured in a graph.
+// The sequence of kernels for a launch.
 #pragma once
 
-#include <stdexcept>
-#include <string>
-
+#include "cuda/enqueue.cuh"
 #include "cuda/kernels.cuh"
-#include "kernels/backend.h"
 #include "kernels/catalog.h"
 
 namespace rlguard::cuda {
 
-template <class... Parameters, class... Arguments>
-void enqueue(void (*kernel)(Parameters...), int64_t blocks, void* stream,
-             const Arguments&... arguments) {
-  cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(blocks));
-  config.blockDim = dim3(kBlock);
-  config.stream = static_cast<cudaStream_t>(stream);
-  const cudaError_t error = cudaLaunchKernelEx(&config, kernel, arguments...);
-  if (error != cudaSuccess) {
-    throw std::runtime_error(std::string("rlguard: cannot launch a CUDA kernel: ") +
-                             cudaGetErrorString(error));
-  }
-}
-
-template <class T>
-T* scratch(kernels::Services& services, bool needed, int64_t count) {
-  if (!needed) return nullptr;
-  return static_cast<T*>(services.scratch(sizeof(T) * std::max<int64_t>(count, 1)));
+/// The `count` records of each rank, one rank after another.
+template <class Record>
+Record* gather(kernels::Services& services, Record* records, int64_t count) {
+  constexpr int64_t kFields = sizeof(Record) / sizeof(double);
+  return reinterpret_cast<Record*>(
+      services.gather(reinterpret_cast<double*>(records), count * kFields));
 }
 
 template <class F, class T>
@@ -37,8 +21,9 @@ void run_as(const kernels::Launch& launch, kernels::Services& services) {
   const auto passes = kernels::Passes::of<F>(launch);
   // Mapping the split rows of a pool one by one would cost a loss a third kernel.
   const bool maps_rows = passes.remaps || (passes.maps_late && !passes.maps_on_pool);
-  const Teams teams = Teams::of(launch, rows > 0 && !(launch.pooled && maps_rows), F::kRecurs);
-  const bool split = teams.chunks > 1 && passes.settles;
+  const Teams teams = Teams::of(
+      launch, rows > 0 && !(launch.pooled && maps_rows) && !launch.joins_rows(), F::kRecurs);
+  const bool split = (teams.chunks > 1 || launch.joins_rows()) && passes.settles;
   const bool finishes = split || launch.pooled;
   const bool maps_after = passes.maps_on_pool || (split && maps_rows);
 
@@ -49,12 +34,12 @@ void run_as(const kernels::Launch& launch, kernels::Services& services) {
   const bool drops = launch.policy == math::Policy::kSkipRow;
   task.pool_count = launch.pooled && !split ? static_cast<int>(sweep_blocks) : 0;
   task.chunks = scratch<math::RowRecord<F, double>>(services, split, rows * teams.chunks);
-  task.pools = scratch<math::PoolRecord<F, double>>(services, task.pool_count > 0, task.pool_count);
+  task.pools = scratch<math::PoolRecord<F, double>>(services, launch.pooled, task.pool_count + 1);
   task.row_orders = scratch<Orders<F, T>>(services, maps_after && !launch.pooled, rows);
   task.pool_orders = scratch<Orders<F, T>>(services, maps_after && launch.pooled, 1);
   task.dropped = scratch<bool>(services, maps_after && launch.pooled && drops, rows);
-  task.tallies.slots =
-      scratch<kernels::Tally>(services, launch.health != nullptr, 2 * sweep_blocks + finish_blocks);
+  task.tallies.slots = scratch<kernels::Tally>(services, launch.health != nullptr,
+                                               2 * (sweep_blocks + finish_blocks));
 
   void* const stream = services.stream();
   const auto next = [&](Stage stage, int64_t blocks, bool last) {
@@ -64,6 +49,15 @@ void run_as(const kernels::Launch& launch, kernels::Services& services) {
     task.tallies.first += static_cast<int>(blocks);
   };
   next(Stage::kScan, sweep_blocks, !finishes);
+  if (launch.joins_rows()) {
+    task.chunks = gather(services, task.chunks, rows);
+    task.teams.chunks = launch.ranks;
+  } else if (launch.ranks > 0) {
+    next(Stage::kPool, 1, false);
+    task.pools = gather(services, task.pools + task.pool_count, 1);
+    task.pool_count = launch.ranks;
+    task.chunks = nullptr;
+  }
   if (finishes) next(Stage::kFinish, finish_blocks, !maps_after);
   if (maps_after) next(Stage::kMap, sweep_blocks, true);
   if (launch.health != nullptr && !task.tallies.closes) {

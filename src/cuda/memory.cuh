@@ -78,31 +78,40 @@ __device__ __forceinline__ Pack<To> convert_pack(const Pack<From> from) {
   return to;
 }
 
+template <class Stored, class T>
+__device__ __forceinline__ Pack<T> load_as(const Line& line, const Stretch& stretch) {
+  if (const Pack<Stored>* whole = line.pack<Stored>(stretch)) return convert_pack<T>(*whole);
+  Pack<Stored> values{};
+  math::repeat<kPack>([&](int i) {
+    if (i < stretch.count) values.at[i] = *line.element<Stored>(stretch, i);
+  });
+  return convert_pack<T>(values);
+}
+
+template <class Stored, class T>
+__device__ __forceinline__ void store_as(const Line& line, const Stretch& stretch,
+                                         const Pack<T>& values) {
+  const Pack<Stored> stored = convert_pack<Stored>(values);
+  if (Pack<Stored>* whole = line.pack<Stored>(stretch)) {
+    *whole = stored;
+    return;
+  }
+  math::repeat<kPack>([&](int i) {
+    if (i < stretch.count) *line.element<Stored>(stretch, i) = stored.at[i];
+  });
+}
+
 /// Out of line, so that the switch over dtypes is not repeated for every operand of every kernel.
 template <class T>
 __device__ __noinline__ Pack<T> load_any(Line line, DType dtype, Stretch stretch) {
-  return kernels::visit_dtype(dtype, [&]<class Stored>(Stored) {
-    if (const Pack<Stored>* whole = line.pack<Stored>(stretch)) return convert_pack<T>(*whole);
-    Pack<Stored> values{};
-    math::repeat<kPack>([&](int i) {
-      if (i < stretch.count) values.at[i] = *line.element<Stored>(stretch, i);
-    });
-    return convert_pack<T>(values);
-  });
+  return kernels::visit_dtype(
+      dtype, [&]<class Stored>(Stored) { return load_as<Stored, T>(line, stretch); });
 }
 
 template <class T>
 __device__ __noinline__ void store_any(Line line, DType dtype, Stretch stretch, Pack<T> values) {
-  kernels::visit_dtype(dtype, [&]<class Stored>(Stored) {
-    const Pack<Stored> stored = convert_pack<Stored>(values);
-    if (Pack<Stored>* whole = line.pack<Stored>(stretch)) {
-      *whole = stored;
-      return;
-    }
-    math::repeat<kPack>([&](int i) {
-      if (i < stretch.count) *line.element<Stored>(stretch, i) = stored.at[i];
-    });
-  });
+  kernels::visit_dtype(dtype,
+                       [&]<class Stored>(Stored) { store_as<Stored>(line, stretch, values); });
 }
 
 __device__ __forceinline__ Line line_of(const Operand& operand, const kernels::RowIndex& row) {

@@ -16,6 +16,7 @@ struct Orders {
 
 enum class Stage : uint8_t {
   kScan,    ///< The first pass; a row that a team holds whole is also settled, and mapped.
+  kPool,    ///< Before ranks join their pools: kFinish, but it leaves this rank's pool unfinished.
   kFinish,  ///< Settles the rows if they were split, and finishes the pool if there is one.
   kMap,     ///< Maps the rows that kFinish decided on.
 };
@@ -39,7 +40,8 @@ struct Task {
   Stage stage;
   Tallies tallies;
   math::RowRecord<F, double>* chunks;  ///< If rows are split: chunk-major, so that loads coalesce.
-  math::PoolRecord<F, double>* pools;  ///< If whole rows are pooled: one for each block of kScan.
+  math::PoolRecord<F, double>*
+      pools;  ///< If whole rows are pooled: one for each block of kScan, and then that of kPool.
   int pool_count;
   Orders<F, T>* row_orders;   ///< If kMap maps rows on their own plans.
   Orders<F, T>* pool_orders;  ///< If it maps them on the pool's...

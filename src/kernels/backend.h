@@ -7,11 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "rlguard/export.h"
-
 namespace rlguard::kernels {
 
 struct Launch;
+struct Survey;
+struct Rescaling;
 
 /// What a kernel borrows from the framework that called it.
 class Services {
@@ -27,6 +27,8 @@ class Services {
   virtual void* scratch(size_t bytes) = 0;
   /// The operands' current CUDA stream.
   virtual void* stream() = 0;
+  /// The `count` values of each rank, one rank after another. Both are on the operands' device.
+  virtual double* gather(double* values, int64_t count) = 0;
 };
 
 struct Backend {
@@ -35,13 +37,15 @@ struct Backend {
   const char* name;
   Kernel run;
   Kernel draw;  ///< See kernels/draws.h.
+  void (*survey)(const Survey&, Services&);
+  void (*rescale)(const Rescaling&, Services&);
   bool on_host = true;
 };
 
 /// One back end for each instruction set that this build has and this machine runs, best first.
-RLGUARD_API std::vector<Backend> cpu_backends();
+std::vector<Backend> cpu_backends();
 
 /// Null if this build has no CUDA kernels.
-RLGUARD_API const Backend* cuda_backend();
+const Backend* cuda_backend();
 
 }  // namespace rlguard::kernels

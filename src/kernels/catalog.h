@@ -3,22 +3,22 @@
 
 #include <array>
 
-#include "math/densities.h"
-#include "math/divergence.h"
-#include "math/log_ratio.h"
-#include "math/penalties.h"
-#include "math/policy_objectives.h"
-#include "math/rollout_correction.h"
-#include "math/running_moments.h"
-#include "math/sampling.h"
-#include "math/screen.h"
-#include "math/sequence_loss.h"
-#include "math/standardize.h"
-#include "math/statistics.h"
-#include "math/temperature.h"
-#include "math/token_log_probs.h"
-#include "math/trace.h"
-#include "math/unit_vector.h"
+#include "rlguard/math/densities.h"
+#include "rlguard/math/divergence.h"
+#include "rlguard/math/log_ratio.h"
+#include "rlguard/math/penalties.h"
+#include "rlguard/math/policy_objectives.h"
+#include "rlguard/math/rollout_correction.h"
+#include "rlguard/math/running_moments.h"
+#include "rlguard/math/sampling.h"
+#include "rlguard/math/screen.h"
+#include "rlguard/math/sequence_loss.h"
+#include "rlguard/math/standardize.h"
+#include "rlguard/math/statistics.h"
+#include "rlguard/math/temperature.h"
+#include "rlguard/math/token_log_probs.h"
+#include "rlguard/math/trace.h"
+#include "rlguard/math/unit_vector.h"
 
 namespace rlguard::kernels {
 

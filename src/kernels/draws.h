@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/launch.h"
-#include "math/sampling.h"
+#include "rlguard/math/sampling.h"
 
 namespace rlguard::kernels {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "math/lanes.h"
+#include "rlguard/math/lanes.h"
 
 namespace rlguard::kernels {
 

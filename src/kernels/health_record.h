@@ -1,7 +1,7 @@
 // The layout of a health tensor, and the counts that kernels gather for it.
 #pragma once
 
-#include "math/guard.h"
+#include "rlguard/math/guard.h"
 
 namespace rlguard::kernels {
 
@@ -41,6 +41,9 @@ struct Label {
   static constexpr int kMaxRank = 8;
   static constexpr int kMaxArguments = 8;
 
+  /// What the health counts.
+  enum Unit : uint8_t { kPositions, kRows, kElements };
+
   char names[128];  ///< The operation, then each argument, with spaces between.
   int64_t sizes[kMaxRank];
   uint8_t argument_ranks[kMaxArguments];  ///< Above kMaxRank, indices are printed flat.
@@ -48,8 +51,9 @@ struct Label {
   uint8_t inserted_dims[kMaxArguments];   ///< And for each that is not printed.
   uint8_t rank;
   uint8_t policy;
-  uint8_t counts_rows;
-  uint8_t unused[5];
+  Unit unit;
+  uint8_t unused;
+  uint32_t origin;  ///< One more than the rank that it came from, or 0 if it was never merged.
 };
 
 inline constexpr int kLabelWords = sizeof(Label) / sizeof(int64_t);
@@ -74,11 +78,11 @@ struct Tally {
     math::repeat<kLabel>([&](int w) { words[w] = merge_word(w, words[w], other.words[w]); });
   }
 
-  RLGUARD_INLINE void add(const math::Counts<double>& counts) {
-    words[kKept] += static_cast<int64_t>(counts.kept);
-    words[kUsed] += static_cast<int64_t>(counts.used);
-    words[kClamped] += static_cast<int64_t>(counts.clamped);
-    words[kSaturated] += static_cast<int64_t>(counts.saturated);
+  RLGUARD_INLINE void add(const math::Counts<double>& counts, int64_t times = 1) {
+    words[kKept] += times * static_cast<int64_t>(counts.kept);
+    words[kUsed] += times * static_cast<int64_t>(counts.used);
+    words[kClamped] += times * static_cast<int64_t>(counts.clamped);
+    words[kSaturated] += times * static_cast<int64_t>(counts.saturated);
   }
 
   RLGUARD_INLINE void count_faults(int fault, int64_t count) {

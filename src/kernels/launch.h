@@ -3,7 +3,7 @@
 
 #include "kernels/dtype.h"
 #include "kernels/health_record.h"
-#include "math/guard.h"
+#include "rlguard/math/guard.h"
 
 namespace rlguard::kernels {
 
@@ -100,6 +100,9 @@ struct Launch {
   bool in_place;     ///< An output is an input, so nothing may be mapped twice.
   bool by_position;  ///< The results do not depend on where rows end.
   math::Policy policy;
+  /// If not 0, so many ranks merge their records of the pool, or else of each row, before these are
+  /// finished. The health of a pool still counts this rank's positions alone.
+  int ranks;
   Geometry geometry;
 
   Operand mask;
@@ -117,6 +120,7 @@ struct Launch {
   int64_t label[kLabelWords];
   const void* params;  ///< The formula's Params, in host memory.
 
+  bool joins_rows() const { return ranks > 0 && !pooled; }
   bool writes() const {
     return outputs[0].present() || outputs[1].present() || outputs[2].present() || valid.present();
   }
@@ -153,7 +157,7 @@ struct Passes {
     const bool early = writes && F::kMapsEarly && !(launch.in_place && math::kFinishes<F>);
     const bool late = writes && !early;
     return {early, late, late && launch.pooled && !math::kPlansRows<F>,
-            early && (drops || F::kCountsRows),
+            early && (drops || F::kCountsRows || F::kRemaps),
             math::kFinishes<F> || drops || !early || launch.health != nullptr};
   }
 };

@@ -2,18 +2,12 @@
 
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros.h>
-#include <torch/serialize/input-archive.h>
-#include <torch/serialize/output-archive.h>
 
 #include "api/dispatch.h"
+#include "monitor/saved_state.h"
 #include "ops/running_stats_format.h"
 
 namespace rlguard {
-namespace {
-
-constexpr const char* kKeys[] = {"version", "count", "mean", "var"};
-
-}  // namespace
 
 RunningStats::RunningStats(at::IntArrayRef shape, const RunningStatsOptions& options) {
   TORCH_CHECK_VALUE(std::ranges::all_of(shape, [](int64_t size) { return size >= 0; }),
@@ -69,38 +63,18 @@ RunningStats::StateDict RunningStats::state_dict() const {
 }
 
 void RunningStats::load_state_dict(const StateDict& state) {
-  for (const char* key : kKeys) {
-    TORCH_CHECK_VALUE(state.contains(key) && state.at(key).defined(),
-                      "RunningStats: state must hold the tensor '", key, "', but it is missing");
-  }
-  const at::Tensor& version = state.at("version");
-  TORCH_CHECK_VALUE(version.numel() == 1 && version.scalar_type() == at::kLong,
-                    "RunningStats: version must be one int64");
+  const int64_t version = monitor::version_of("RunningStats", state, {"count", "mean", "var"});
   const auto here = [&](const char* key) { return state.at(key).to(mean_.device()); };
-  api::call("_running_stats_load", {count_, mean_, var_, here("count"), here("mean"), here("var"),
-                                    version.item<int64_t>()});
+  api::call("_running_stats_load",
+            {count_, mean_, var_, here("count"), here("mean"), here("var"), version});
 }
 
 void RunningStats::save(torch::serialize::OutputArchive& archive) const {
-  for (const auto& [key, tensor] : state_dict()) archive.write(key, tensor, /*is_buffer=*/true);
+  monitor::write(archive, state_dict());
 }
 
 void RunningStats::load(torch::serialize::InputArchive& archive) {
-  StateDict state;
-  for (const char* key : kKeys) archive.try_read(key, state[key], /*is_buffer=*/true);
-  load_state_dict(state);
-}
-
-torch::serialize::OutputArchive& operator<<(torch::serialize::OutputArchive& archive,
-                                            const RunningStats& stats) {
-  stats.save(archive);
-  return archive;
-}
-
-torch::serialize::InputArchive& operator>>(torch::serialize::InputArchive& archive,
-                                           RunningStats& stats) {
-  stats.load(archive);
-  return archive;
+  load_state_dict(monitor::read(archive));
 }
 
 }  // namespace rlguard

@@ -65,6 +65,7 @@ struct GuardedOp : torch::autograd::Function<GuardedOp> {
 
     // Tensors go through save_for_backward, for its version checks and hooks.
     variable_list tensors;
+    tensors.reserve(arguments.size());
     for (c10::IValue& argument : arguments) {
       tensors.push_back(argument.isTensor() ? std::exchange(argument, {}).toTensor()
                                             : at::Tensor());
@@ -87,7 +88,9 @@ struct GuardedOp : torch::autograd::Function<GuardedOp> {
     const bool is_last_use = !at::GradMode::is_enabled() &&
                              !at::areAnyTensorSubclassLike(tensors) &&
                              !torch::autograd::get_current_graph_task_keep_graph();
-    Stack stack{is_last_use ? needs : needs & ~ops::Call::kMayOverwrite};
+    Stack stack;
+    stack.reserve(1 + gradients.size() + tensors.size());
+    stack.emplace_back(is_last_use ? needs : needs & ~ops::Call::kMayOverwrite);
     for (const at::Tensor& gradient : gradients) {
       stack.push_back(gradient.defined() ? c10::IValue(gradient) : c10::IValue());
     }
@@ -97,6 +100,10 @@ struct GuardedOp : torch::autograd::Function<GuardedOp> {
 
     const std::string name = "rlguard::" + context->saved_data["operator"].toStringRef();
     const size_t dot = std::min(name.find('.'), name.size());
+    // With nothing to record, the backward operator's own autograd kernel would only take time.
+    std::optional<at::AutoDispatchBelowADInplaceOrView> below;
+    const auto is_dual = [](const at::Tensor& x) { return x.defined() && x._fw_grad(0).defined(); };
+    if (!at::GradMode::is_enabled() && std::ranges::none_of(gradients, is_dual)) below.emplace();
     c10::Dispatcher::singleton()
         .findSchemaOrThrow(name.substr(0, dot).c_str(),
                            name.c_str() + std::min(dot + 1, name.size()))

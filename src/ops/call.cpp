@@ -1,6 +1,5 @@
 #include "ops/call.h"
 
-#include <ATen/MemoryOverlap.h>
 #include <ATen/core/function_schema.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -38,6 +37,20 @@ std::string dtype_text(const at::Tensor& tensor) {
   return std::string(c10::getDtypeNames(tensor.scalar_type()).first);
 }
 
+bool may_overlap(const at::Tensor& tensor) {
+  c10::SmallVector<std::pair<int64_t, int64_t>> dims;
+  for (int64_t d = 0; d < tensor.dim(); ++d) {
+    if (tensor.size(d) > 1) dims.emplace_back(tensor.stride(d), tensor.size(d));
+  }
+  std::ranges::sort(dims);
+  int64_t span = 1;
+  for (const auto& [stride, size] : dims) {
+    if (stride < span) return true;
+    span += stride * (size - 1);
+  }
+  return false;
+}
+
 bool broadcasts_over(const at::Tensor& tensor, const at::Tensor& data, int64_t rank) {
   if (tensor.dim() != rank) return false;
   for (int64_t d = 0; d < rank; ++d) {
@@ -63,20 +76,27 @@ void Call::refuse_shape(const Input& input, std::string_view expected, const Inp
 }
 
 void Call::check_writable(const Input& input) const {
-  if (!input.tensor.is_meta() && at::has_internal_overlap(input.tensor) == at::MemOverlap::Yes) {
-    refuse(input.name, "have memory of its own for each element", "an expanded tensor");
+  if (!input.tensor.is_meta() && input.tensor.numel() > 0 && may_overlap(input.tensor)) {
+    refuse(input.name, "have memory of its own for each element",
+           "an expanded or overlapping tensor");
   }
 }
 
-Input Call::tensor(const char* name, Kinds kinds, const c10::IValue& value) const {
+void check_type(std::string_view operation, std::string_view name, Kinds kinds,
+                const c10::IValue& value) {
   const auto refuse_type = [&](std::string_view expected, std::string_view came) {
-    C10_THROW_ERROR(TypeError, message(operation_, name, expected, came));
+    C10_THROW_ERROR(TypeError, message(operation, name, expected, came));
   };
   if (!value.isTensor() || !value.toTensor().defined()) refuse_type(text_of(kinds), "no tensor");
   const at::Tensor& tensor = value.toTensor();
   if (tensor.is_nested()) refuse_type("be a dense tensor", "a nested one");
   if (tensor.layout() != at::kStrided) refuse_type("be a dense tensor", c10::str(tensor.layout()));
   if (!is_of(tensor.scalar_type(), kinds)) refuse_type(text_of(kinds), dtype_text(tensor));
+}
+
+Input Call::tensor(const char* name, Kinds kinds, const c10::IValue& value) const {
+  check_type(operation_, name, kinds, value);
+  const at::Tensor& tensor = value.toTensor();
   if (!first_.tensor.defined()) first_ = {tensor, name};
   if (tensor.device() != first_.tensor.device()) {
     refuse(name,
@@ -110,12 +130,15 @@ Input Call::per_token_or_row(Input input, const Input& data) const {
   return input;
 }
 
-at::Tensor Call::mask(const Input& data) const {
+at::Tensor Call::mask(const Input& data, bool per_row) const {
   const c10::IValue& value = (*this)["mask"];
   if (value.isNone() || !value.toTensor().defined()) return {};
   const Input mask = tensor("mask", Kinds::kNumeric);
-  if (!broadcasts_over(mask.tensor, data.tensor, data.tensor.dim())) {
-    refuse_shape(mask, "have the same size, or 1, in each dimension of", data);
+  if (!broadcasts_over(mask.tensor, data.tensor, data.tensor.dim() - (per_row ? 1 : 0))) {
+    refuse_shape(mask,
+                 per_row ? "have the same size, or 1, in each dimension but the last of"
+                         : "have the same size, or 1, in each dimension of",
+                 data);
   }
   return mask.tensor;
 }
@@ -166,12 +189,19 @@ Guard Call::guard() const {
           raises && !backward_, !backward_};
 }
 
+Group Call::group() const {
+  // A compiler may trace a call where its group does not exist.
+  return first_.tensor.defined() && first_.tensor.is_meta()
+             ? Group()
+             : Group::named((*this)["group"].toOptional<std::string>());
+}
+
 Input Call::gradient(int k) const {
-  const c10::IValue& value = (*this)[fmt::format("grad{}", k)];
+  const c10::IValue& value = (*this)["grad" + std::to_string(k)];
   return value.isNone() ? constant(0) : Input{value.toTensor()};
 }
 
-at::Tensor Call::saved(int k) const { return (*this)[fmt::format("saved{}", k)].toTensor(); }
+at::Tensor Call::saved(int k) const { return (*this)["saved" + std::to_string(k)].toTensor(); }
 
 at::Tensor Call::gradient_for(int k, const Input& argument) const {
   const bool needed = (((*this)["needs"].toInt() >> k) & 1) != 0;

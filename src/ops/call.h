@@ -48,8 +48,8 @@ class Call {
   Input per_token_or_row(const char* name, const Input& data) const {
     return per_token_or_row(tensor(name, Kinds::kNumeric), data);
   }
-  /// Undefined if there is none.
-  at::Tensor mask(const Input& data) const;
+  /// Undefined if there is none. With `per_row`, it lacks the data's last dimension.
+  at::Tensor mask(const Input& data, bool per_row = false) const;
 
   double number(std::string_view name, const Range& range) const;
   /// Infinity for None.
@@ -64,6 +64,8 @@ class Call {
   size_t choice_of(std::string_view name, const std::string& given,
                    std::initializer_list<std::string_view> choices) const;
   Guard guard() const;
+  /// This process alone, if there is none.
+  Group group() const;
   bool is_backward() const { return backward_; }
 
   /// In a backward pass: the incoming gradient of output k, which reads as 0 if there is none.
@@ -91,6 +93,15 @@ class Call {
   bool backward_;
   mutable Input first_;
 };
+
+/// Throws a TypeError unless it is a dense tensor of the given kinds.
+void check_type(std::string_view operation, std::string_view name, Kinds kinds,
+                const c10::IValue& value);
+
+inline std::string group_argument() { return ", str? group=None"; }
+
+/// False if each dimension steps over all that the finer ones span.
+bool may_overlap(const at::Tensor& tensor);
 
 std::string shape_text(const at::Tensor& tensor);
 std::string dtype_text(const at::Tensor& tensor);

@@ -15,19 +15,19 @@ Job divergence_job(const Call& call) {
   const Input q = call.tensor_like("q_logits", Kinds::kFloating, p);
   return {.guard = call.guard(),
           .float64 = has_float64({p, q}),
-          .mask = read_row_mask(call, p),
+          .mask = call.mask(p, true),
           .inputs = {p, q}};
 }
 
-math::DivergenceParams params_of(const Job& job, bool jensen_shannon) {
+math::DivergenceParams divergence_params(const Job& job, bool jensen_shannon) {
   return {largest_of(job.inputs[0].tensor.scalar_type()),
           largest_of(job.inputs[1].tensor.scalar_type()), jensen_shannon};
 }
 
 template <bool kJensenShannon>
-Tensors forward(const Call& call) {
+Tensors divergence_forward(const Call& call) {
   Job first = divergence_job(call);
-  const math::DivergenceParams params = params_of(first, kJensenShannon);
+  const math::DivergenceParams params = divergence_params(first, kJensenShannon);
   first.row_used = per_row(first, at::kBool);
 
   const at::Tensor normalizers = add_row_state(first, math::Normalizers::kRowOutputs);
@@ -47,14 +47,14 @@ Tensors forward(const Call& call) {
 }
 
 template <bool kJensenShannon>
-Tensors backward(const Call& call) {
+Tensors divergence_backward(const Call& call) {
   Job job = divergence_job(call);
   keep_rows_with_gradient(job, saved_sum_of_p(call));
   add_row_inputs(job, call.saved(kNormalizers));
   add_row_inputs(job, call.saved(kHalves));
   job.row_inputs.push_back(call.gradient(0));
   return run_gradient<math::DivergenceGradient>(
-      job, params_of(job, kJensenShannon),
+      job, divergence_params(job, kJensenShannon),
       {call.gradient_for(0, job.inputs[0]), call.gradient_for(1, job.inputs[1])});
 }
 
@@ -98,8 +98,8 @@ Operator divergence(const char* name) {
   return {name,
           "Tensor p_logits, Tensor q_logits, Tensor? mask=None, *, str on_nonfinite='skip'",
           "(Tensor value, Tensor health, Tensor valid, Tensor normalizers, Tensor halves)",
-          forward<kJensenShannon>,
-          {.kernel = backward<kJensenShannon>,
+          divergence_forward<kJensenShannon>,
+          {.kernel = divergence_backward<kJensenShannon>,
            .inputs = 2,
            .saved = 2,
            .differentiable = differentiable_gradients<kJensenShannon>}};

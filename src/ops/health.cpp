@@ -1,10 +1,14 @@
 #include "ops/health.h"
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
+#include <ATen/ops/zeros.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <bit>
 #include <cstring>
 #include <sstream>
 
@@ -52,7 +56,24 @@ std::string culprit_text(const Label& label, int64_t key) {
   const std::string element = argument == Culprit::kOffsets ? fmt::format("offsets[{}]", index)
                                                             : name_in(label, argument + 1) +
                                                                   subscript(label, argument, index);
-  return fmt::format("{} is {}", element, faults[key % Culprit::kPerArgument]);
+  const std::string origin = label.origin > 0 ? fmt::format(" on rank {}", label.origin - 1) : "";
+  return fmt::format("{} is {}{}", element, faults[key % Culprit::kPerArgument], origin);
+}
+
+void set_shape(Label& label, const at::Tensor& data) {
+  label.rank = static_cast<uint8_t>(data.dim());
+  std::copy_n(data.sizes().begin(), std::min<int64_t>(data.dim(), Label::kMaxRank), label.sizes);
+}
+
+/// The sum speaks for the first row with a bad value, or else that saturated, or else that has a
+/// label.
+at::Tensor add_rows(const at::Tensor& records) {
+  const auto has = [&](int word) { return records.select(1, word).ne(0).to(at::kLong); };
+  const at::Tensor gravity =
+      at::where(has(kernels::kBad).gt(0), 3, has(kernels::kSaturated).add(has(kernels::kLabel)));
+  const at::Tensor speaker = records.index_select(0, gravity.argmax().unsqueeze(0))[0];
+  return at::cat(
+      {records.slice(1, 0, kernels::kCulprit).sum(0), speaker.slice(0, kernels::kCulprit)});
 }
 
 }  // namespace
@@ -60,10 +81,11 @@ std::string culprit_text(const Label& label, int64_t key) {
 Label label_of(const Job& job, bool counts_rows) {
   Label label{};
   const at::Tensor& data = job.shown.defined() ? job.shown : job.data();
-  label.rank = static_cast<uint8_t>(data.dim());
+  set_shape(label, data);
+  if (job.shared_length && data.dim() <= Label::kMaxRank)
+    label.sizes[data.dim() - 1] = *job.shared_length;
   label.policy = job.guard.raises ? kRaise : static_cast<uint8_t>(job.guard.policy);
-  label.counts_rows = counts_rows ? 1 : 0;
-  std::copy_n(data.sizes().begin(), std::min<int64_t>(data.dim(), Label::kMaxRank), label.sizes);
+  label.unit = counts_rows ? Label::kRows : Label::kPositions;
 
   std::string names(job.guard.operation);
   int argument = 0;
@@ -74,7 +96,7 @@ Label label_of(const Job& job, bool counts_rows) {
     const int64_t rank = tensor.defined() ? tensor.dim() : 0;
     label.argument_ranks[argument] = input.per_row ? UINT8_MAX : static_cast<uint8_t>(rank);
     for (int64_t d = 0; d < std::min<int64_t>(rank, Label::kMaxRank); ++d) {
-      if (tensor.size(d) == 1) label.broadcast_dims[argument] |= 1 << d;
+      if (tensor.size(d) == 1 && argument > 0) label.broadcast_dims[argument] |= 1 << d;
     }
     label.inserted_dims[argument++] = input.inserted_dims;
   };
@@ -84,17 +106,83 @@ Label label_of(const Job& job, bool counts_rows) {
   return label;
 }
 
+Label label_of(std::string_view operation, std::string name, const at::Tensor& tensor,
+               bool raises) {
+  Label label{};
+  set_shape(label, tensor);
+  label.argument_ranks[0] = label.rank;
+  label.policy = raises ? kRaise : 0;
+  label.unit = Label::kElements;
+  std::ranges::replace_if(name, [](unsigned char c) { return c <= ' '; }, '_');
+  // The end of a long name says the most. It is cut between the characters of UTF-8.
+  if (const size_t room = sizeof label.names - operation.size() - 1; name.size() > room) {
+    size_t start = name.size() - room + 3;
+    while (start < name.size() && (name[start] & 0xc0) == 0x80) ++start;
+    name = "..." + name.substr(start);
+  }
+  fmt::format("{} {}", operation, name).copy(label.names, sizeof label.names);
+  return label;
+}
+
+at::Tensor pick_label(const at::Tensor& chosen, size_t count,
+                      const std::function<Label(size_t)>& label) {
+  const bool known = reads_without_waiting(chosen);
+  const at::Tensor table =
+      at::zeros({known ? 1 : static_cast<int64_t>(count), kernels::kLabelWords}, at::kLong);
+  auto* labels = static_cast<Label*>(table.mutable_data_ptr());
+  for (int64_t k = 0; k < table.size(0); ++k) labels[k] = label(known ? chosen.item<int64_t>() : k);
+  return (known ? table : sent(table, chosen.device()).index_select(0, chosen))[0];
+}
+
+at::Tensor list_health(const Magnitudes& found, int64_t elements,
+                       const std::function<Label(size_t)>& label) {
+  const at::Tensor bad = found.bad();
+  const at::Tensor first = bad.clamp_max(1).argmax().view({1});
+  const at::Tensor culprit = found.counts.index_select(1, first).view({-1});
+  const at::Tensor key = culprit[Magnitudes::kFirstFaultIndex]
+                             .mul(Culprit::kPerIndex)
+                             .add(culprit[Magnitudes::kFirstFault]);
+  at::Tensor health = empty_health(bad.device());
+  health.slice(0, kernels::kKept, kernels::kUsed + 1).fill_(elements);
+  health[kernels::kUsed].sub_(health[kernels::kBad].copy_(bad.sum()));
+  health.slice(0, kernels::kNanCount, kernels::kNegInfCount + 1).copy_(found.faults().sum(1));
+  health[kernels::kCulprit].copy_(key.masked_fill(health[kernels::kBad].eq(0), Culprit::kNone));
+  health.slice(0, kernels::kLabel).copy_(pick_label(first, bad.numel(), label));
+  return health;
+}
+
+std::string argument_name(const Label& label) { return name_in(label, 1); }
+
+std::string element_name(const Label& label, int64_t index) {
+  return argument_name(label) + subscript(label, 0, index);
+}
+
+at::Tensor empty_health(at::Device device) {
+  at::Tensor health =
+      at::zeros({kernels::kHealthWords}, at::TensorOptions(device).dtype(at::kLong));
+  health[kernels::kCulprit].fill_(Culprit::kNone);
+  return health;
+}
+
+at::Tensor merge_ranks_healths(const at::Tensor& records) {
+  static_assert(std::endian::native == std::endian::little &&
+                offsetof(Label, origin) == sizeof(Label) - 4);
+  constexpr int64_t kOrigin = int64_t{1} << 32;
+  const at::Tensor marked = records.clone();
+  const at::Tensor last = marked.select(1, -1);
+  last.add_(at::arange(1, records.size(0) + 1, records.options()).mul(last.lt(kOrigin)), kOrigin);
+  return add_rows(marked);
+}
+
+at::Tensor health_across(const Group& group, const at::Tensor& own) {
+  return group.name().has_value() ? merge_ranks_healths(group.gather(own)) : own;
+}
+
 at::Tensor add_healths(const at::Tensor& earlier, const at::Tensor& later) {
   TORCH_CHECK_VALUE(earlier.device() == later.device(),
                     "Health: both terms of a sum must be on one device, but got ", earlier.device(),
                     " and ", later.device());
-  // The sum speaks for the first term with a bad value, or else the first that saturated.
-  const auto gravity = [](const at::Tensor& record) {
-    return at::where(record[kernels::kBad].gt(0), 2, record[kernels::kSaturated].clamp_max(1));
-  };
-  const at::Tensor rest = at::where(gravity(later).gt(gravity(earlier)), later, earlier);
-  return at::cat({earlier.slice(0, 0, kernels::kCulprit).add(later.slice(0, 0, kernels::kCulprit)),
-                  rest.slice(0, kernels::kCulprit)});
+  return add_rows(at::stack({earlier, later}));
 }
 
 std::string describe(const at::Tensor& health) {
@@ -106,7 +194,10 @@ std::string describe(const at::Tensor& health) {
   const int64_t used = words[kernels::kUsed];
   const int64_t bad = words[kernels::kBad];
   const int64_t saturated = words[kernels::kSaturated];
-  const char* unit = label.counts_rows != 0 ? "rows" : "kept positions";
+  const char* unit = label.unit == Label::kPositions ? "kept positions"
+                     : label.unit == Label::kRows    ? "rows"
+                                                     : "elements";
+  if (label.names[0] == 0) return "ok; nothing seen";
 
   std::string text = name_in(label, 0) + ": ";
   if (bad == 0) {
@@ -116,6 +207,9 @@ std::string describe(const at::Tensor& health) {
     // The Python package knows this error by its last words.
     return text + fmt::format("{}; {} of {} {} bad, and on_nonfinite is 'raise'",
                               culprit_text(label, words[kernels::kCulprit]), bad, kept, unit);
+  } else if (label.unit == Label::kElements) {
+    text += fmt::format("{}; {} of {} {} bad", culprit_text(label, words[kernels::kCulprit]), bad,
+                        kept, unit);
   } else {
     const bool propagated = label.policy == static_cast<uint8_t>(math::Policy::kPropagate);
     text += fmt::format("{}; {} of {} {} {}", culprit_text(label, words[kernels::kCulprit]),

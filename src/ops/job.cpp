@@ -1,5 +1,6 @@
 #include "ops/job.h"
 
+#include <ATen/Version.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 
@@ -17,11 +18,17 @@ namespace {
 
 thread_local const ScopedBackend* innermost = nullptr;
 
-/// Null for the portable back end.
-const kernels::Backend* backend_for(const at::Tensor& data) {
-  static const kernels::Backend best_cpu = kernels::cpu_backends().front();
-  if (data.is_cpu()) return innermost != nullptr ? innermost->backend() : &best_cpu;
-  return data.is_cuda() && has_cuda_streams() ? kernels::cuda_backend() : nullptr;
+/// The best that torch allows itself too, so that ATEN_CPU_CAPABILITY makes unlike nodes agree.
+kernels::Backend choose_cpu_backend() {
+  const std::string allowed = at::get_cpu_capability();
+  const std::vector<kernels::Backend> backends = kernels::cpu_backends();
+  return *std::ranges::find_if(
+      backends,
+      [&](std::string_view name) {
+        return name == "avx512" ? allowed == "AVX512"
+                                : name != "avx2" || allowed.starts_with("AVX");
+      },
+      &kernels::Backend::name);
 }
 
 /// `tensor` with the given sizes and no gaps, by the rules of Input.
@@ -33,11 +40,8 @@ at::Tensor dense(const at::Tensor& tensor, at::IntArrayRef sizes) {
 }
 
 void launch_on(kernels::Backend::Kernel kernel, const Job& job, kernels::Launch launch) {
-  if (lower(job, launch)) {
-    TorchServices services(job.data().device());
-    kernel(launch, services);
-    return;
-  }
+  TorchServices services(job.data().device(), job.group);
+  if (lower(job, launch)) return kernel(launch, services);
   // More separate dimensions than a kernel can index: only a permuted tensor of rank 6 or more.
   Job copy = job;
   at::DimVector row_sizes(job.data().sizes());
@@ -47,7 +51,6 @@ void launch_on(kernels::Backend::Kernel kernel, const Job& job, kernels::Launch 
   for (Input& input : copy.row_inputs) input.tensor = dense(input.tensor, row_sizes);
   if (launch.in_place) copy.outputs[0] = copy.data();
   TORCH_INTERNAL_ASSERT(lower(copy, launch));
-  TorchServices services(job.data().device());
   kernel(launch, services);
   if (launch.in_place) job.outputs[0].copy_(copy.outputs[0]);
 }
@@ -60,6 +63,12 @@ ScopedBackend::ScopedBackend(const kernels::Backend* backend)
 }
 
 ScopedBackend::~ScopedBackend() { innermost = outer_; }
+
+const kernels::Backend* backend_for(const at::Tensor& data) {
+  static const kernels::Backend best_cpu = choose_cpu_backend();
+  if (data.is_cpu()) return innermost != nullptr ? innermost->backend() : &best_cpu;
+  return data.is_cuda() && has_cuda_streams() ? kernels::cuda_backend() : nullptr;
+}
 
 bool reads_without_waiting(const at::Tensor& tensor) {
   const kernels::Backend* backend = backend_for(tensor);
@@ -93,6 +102,7 @@ at::Tensor run_formula(FormulaInfo formula, const Job& job, const void* params) 
     portable::run(formula.index, job, params, launch.label, health);
   }
 
+  if (health.defined() && job.pooled) health = health_across(job.group, health);
   raise_if_asked(job.guard, health);
   return health;
 }

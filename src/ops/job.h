@@ -6,8 +6,10 @@
 
 #include <string_view>
 
+#include "kernels/backend.h"
 #include "kernels/catalog.h"
 #include "kernels/launch.h"
+#include "rlguard/group.h"
 
 namespace rlguard::ops {
 
@@ -65,10 +67,19 @@ struct Job {
   at::Tensor shown;
   /// If this is some of the rows of a larger job, that job: the health takes its shapes.
   const Job* whole = nullptr;
+  /// Its ranks reduce the pool together, or else each row, of which each rank then holds a part.
+  Group group;
+  /// Of a row that ranks share; culprits are named by their place in it.
+  std::optional<int64_t> shared_length;
+
+  int ranks() const { return group.name().has_value() ? static_cast<int>(group.size()) : 0; }
 
   const at::Tensor& data() const { return inputs[0].tensor; }
   int64_t row_dim() const { return dim >= 0 ? dim : std::max<int64_t>(data().dim() - 1, 0); }
 };
+
+/// Null for the portable back end.
+const kernels::Backend* backend_for(const at::Tensor& data);
 
 /// False on a device, and where a test has made the CPU stand in for one.
 bool reads_without_waiting(const at::Tensor& tensor);

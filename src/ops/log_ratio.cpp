@@ -13,12 +13,12 @@ Job log_ratio_job(const Call& call) {
                        .inputs = {log_p, log_q}});
 }
 
-Tensors forward(const Call& call) {
+Tensors log_ratio_forward(const Call& call) {
   const Job job = log_ratio_job(call);
   return run_guarded<math::LogRatio>(job, {call.bound("clamp", kPositive)}, compute_dtype(job));
 }
 
-Tensors backward(const Call& call) {
+Tensors log_ratio_backward(const Call& call) {
   Job job = log_ratio_job(call);
   job.inputs.push_back(call.gradient(0));
   return run_gradient<math::LogRatioGradient>(
@@ -34,8 +34,8 @@ Operators log_ratio_operators() {
            "str on_nonfinite='skip'" +
                offsets_argument(),
            kGuardedResult,
-           forward,
-           {.kernel = backward, .inputs = 2}}};
+           log_ratio_forward,
+           {.kernel = log_ratio_backward, .inputs = 2}}};
 }
 
 }  // namespace rlguard::ops

@@ -36,15 +36,6 @@ Input read_row_setting(const Call& call, const char* name, Kinds kinds, double n
                          : read_row_tensor(call, name, kinds, tensor, logits);
 }
 
-at::Tensor read_row_mask(const Call& call, const Input& logits) {
-  if (call["mask"].isNone() || !call["mask"].toTensor().defined()) return {};
-  const Input mask = call.tensor("mask", Kinds::kNumeric);
-  if (!broadcasts_over(mask.tensor, logits.tensor, logits.tensor.dim() - 1)) {
-    call.refuse_shape(mask, "have the same size, or 1, in each dimension but the last of", logits);
-  }
-  return mask.tensor;
-}
-
 bool needs_float64(const Input& temperature) {
   const double size = std::abs(temperature.fill);
   return has_float64(temperature) ||
@@ -61,10 +52,6 @@ at::Tensor add_row_state(Job& job, int count) {
   at::Tensor state = stacked_per_row(job, count);
   for (int k = 0; k < count; ++k) job.row_outputs.push_back(state[k]);
   return state;
-}
-
-void add_row_inputs(Job& job, const at::Tensor& state) {
-  for (int64_t k = 0; k < state.sym_size(0); ++k) job.row_inputs.push_back({state[k]});
 }
 
 }  // namespace rlguard::ops

@@ -16,9 +16,6 @@ Input read_row_tensor(const Call& call, const char* name, Kinds kinds, const c10
 Input read_row_setting(const Call& call, const char* name, Kinds kinds, double number,
                        const Input& logits);
 
-/// It has one entry for each row of `logits`. Undefined if there is none.
-at::Tensor read_row_mask(const Call& call, const Input& logits);
-
 /// A float64 tensor, or a number that float32 would round to 0 or infinity, or hold with few
 /// digits.
 bool needs_float64(const Input& temperature);
@@ -29,7 +26,5 @@ void keep_rows_with_gradient(Job& job, const at::Tensor& marks);
 
 /// Room for `count` values for each row, which become the job's next row outputs.
 at::Tensor add_row_state(Job& job, int count);
-/// Makes them the job's next row inputs.
-void add_row_inputs(Job& job, const at::Tensor& state);
 
 }  // namespace rlguard::ops

@@ -4,7 +4,6 @@
 #include <algorithm>
 
 namespace rlguard::ops {
-namespace {
 
 using kernels::DType;
 
@@ -33,6 +32,8 @@ DType dtype_of(const at::Tensor& tensor) {
       return DType::kFloat64;
   }
 }
+
+namespace {
 
 class Lowering {
  public:
@@ -67,7 +68,8 @@ class Lowering {
   bool finish(kernels::Geometry& geometry) {
     Entry& index = entries_.emplace_back(Entry{&geometry.index, at::DimVector(sizes_.size(), 1)});
     for (int64_t d = std::ssize(sizes_) - 1; d > 0; --d) {
-      index.by_dim[d - 1] = index.by_dim[d] * sizes_[d];
+      index.by_dim[d - 1] =
+          index.by_dim[d] * (d == row_dim_ ? job_.shared_length.value_or(sizes_[d]) : sizes_[d]);
     }
     for (const Entry& entry : entries_) entry.strides->step = entry.by_dim[row_dim_];
     geometry.length = sizes_[row_dim_];
@@ -145,6 +147,7 @@ bool lower(const Job& job, kernels::Launch& launch) {
   launch.pooled = job.pooled;
   launch.policy = job.guard.policy;
   launch.by_position = job.by_position;
+  launch.ranks = job.ranks();
 
   Lowering lowering(job);
   const auto add_inputs = [&](const auto& inputs, Lowering::Level level, kernels::Operand* to) {

@@ -45,12 +45,12 @@ math::WhitenParams whiten_params(const Call& call) {
 }
 
 Tensors whiten_forward(const Call& call) {
-  const Job job = job_along_dim(call, Kinds::kNumeric);
+  const Job job = job_along_dim_or_ranks(call);
   return run_guarded<math::Whiten>(job, whiten_params(call), compute_dtype(job));
 }
 
 Tensors whiten_backward(const Call& call) {
-  Job job = job_along_dim(call, Kinds::kNumeric);
+  Job job = job_along_dim_or_ranks(call);
   job.inputs.push_back(call.gradient(0));
   return run_gradient<math::WhitenGradient>(job, whiten_params(call),
                                             {call.gradient_for(0, job.inputs[0])});
@@ -119,7 +119,7 @@ Operators normalize_operators() {
       {"whiten",
        "Tensor x, Tensor? mask=None, *, int? dim=None, float eps=1e-08, float correction=1.0, "
        "bool center=True, str on_nonfinite='skip'" +
-           offsets_argument(),
+           offsets_argument() + group_argument(),
        kGuardedResult,
        whiten_forward,
        {whiten_backward}},

@@ -53,8 +53,11 @@ Operators token_log_prob_operators();
 Operators linear_log_prob_operators();
 Operators divergence_operators();
 Operators sample_operators();
+Operators gradient_operators();
 
 /// The job of an operation that reduces `x` along its `dim` argument, or over all of it.
 Job job_along_dim(const Call& call, Kinds kinds);
+/// The same, where "all of it" takes in the ranks of the `group` argument.
+Job job_along_dim_or_ranks(const Call& call);
 
 }  // namespace rlguard::ops

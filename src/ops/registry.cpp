@@ -18,7 +18,7 @@ const Operators& all_operators() {
          {log_ratio_operators, temperature_operators, normalize_operators, statistics_operators,
           running_stats_operators, loss_operators, advantage_operators, rollout_operators,
           density_operators, screen_operators, token_log_prob_operators, linear_log_prob_operators,
-          divergence_operators, sample_operators}) {
+          divergence_operators, sample_operators, gradient_operators}) {
       std::ranges::move(family(), std::back_inserter(joined));
     }
     return joined;
@@ -74,8 +74,10 @@ void bump_versions(const c10::OperatorHandle& op, Stack* stack) {
   const auto& declared = op.schema().arguments();
   for (size_t i = 0; i < declared.size(); ++i) {
     const c10::IValue& argument = torch::jit::peek(*stack, i, declared.size());
-    if (declared[i].alias_info() != nullptr && argument.toTensor().defined()) {
-      argument.toTensor().unsafeGetTensorImpl()->bump_version();
+    if (declared[i].alias_info() == nullptr) continue;
+    for (const at::Tensor& written :
+         argument.isList() ? argument.toTensorVector() : Tensors{argument.toTensor()}) {
+      if (written.defined()) written.unsafeGetTensorImpl()->bump_version();
     }
   }
   const at::AutoDispatchBelowADInplaceOrView guard;

@@ -67,6 +67,11 @@ inline at::Tensor add_metrics(Job& job, int count, int spare = 0) {
   return metrics;
 }
 
+/// Makes the values that `stacked_per_row` had room for the job's next row inputs.
+inline void add_row_inputs(Job& job, const at::Tensor& stacked) {
+  for (int64_t k = 0; k < stacked.sym_size(0); ++k) job.row_inputs.push_back({stacked[k]});
+}
+
 /// Runs a formula that has one output, and gives value, valid and health.
 template <class F>
 std::vector<at::Tensor> run_guarded(Job job, const typename F::Params& params,

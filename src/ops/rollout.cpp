@@ -1,3 +1,4 @@
+#include <ATen/ops/stack.h>
 #include <fmt/format.h>
 
 #include <cmath>
@@ -19,7 +20,8 @@ Job drift_job(const Call& call) {
                        .float64 = has_float64({log_probs, rollout}),
                        .pooled = true,
                        .mask = call.mask(log_probs),
-                       .inputs = {log_probs, rollout}});
+                       .inputs = {log_probs, rollout},
+                       .group = call.group()});
 }
 
 math::DriftParams drift_params(const Call& call) {
@@ -100,6 +102,7 @@ Tensors correction(const Call& call) {
   const at::Tensor health = run<math::CorrectionMetrics>(job, params);
 
   job.guard.reports = job.guard.raises = job.pooled = false;
+  job.group = {};
   job.row_inputs = {call.flag("normalize") ? Input{job.row_outputs[0]} : constant(1)};
   job.row_outputs.clear();
   job.outputs = {per_position(job.data(), compute_dtype(job)), per_position(job.data(), at::kBool)};
@@ -121,7 +124,11 @@ Tensors metrics(const Call& call) {
     values[k].copy_(part.minimum(whole)).div_(whole.clamp_min(1));
   };
   put_share(kFused, health[kernels::kBad], health[kernels::kKept]);
-  put_share(kFused + 1, job.row_used.lt(job.row_kept).sum(), job.row_kept.count_nonzero());
+  const at::Tensor rows =
+      job.group
+          .gather(at::stack({job.row_used.lt(job.row_kept).sum(), job.row_kept.count_nonzero()}))
+          .sum(0);
+  put_share(kFused + 1, rows[0], rows[1]);
   return {values, health};
 }
 
@@ -129,8 +136,8 @@ Tensors metrics(const Call& call) {
 
 Operators rollout_operators() {
   const std::string inputs = "Tensor log_probs, Tensor rollout_log_probs, Tensor? mask=None, *, ";
-  const std::string rest =
-      "float? veto=None, float clamp=20.0, str on_nonfinite='skip'" + offsets_argument();
+  const std::string rest = "float? veto=None, float clamp=20.0, str on_nonfinite='skip'" +
+                           offsets_argument() + group_argument();
   return {
       {"rollout_correction",
        inputs +

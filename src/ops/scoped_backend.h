@@ -6,7 +6,7 @@ namespace rlguard::ops {
 
 /// For tests: while one lives, this thread's operations on CPU tensors, and their backward passes,
 /// run on the chosen back end.
-class RLGUARD_API ScopedBackend {
+class ScopedBackend {
  public:
   /// `nullptr` chooses the portable back end.
   explicit ScopedBackend(const kernels::Backend* backend);

@@ -1,6 +1,7 @@
 #include "ops/services.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <dlfcn.h>
 #include <torch/csrc/stable/c/shim.h>
 
@@ -41,6 +42,12 @@ void* TorchServices::scratch(size_t bytes) {
   const auto options = at::TensorOptions().device(device_).dtype(at::kByte);
   return scratch_.emplace_back(at::empty({static_cast<int64_t>(bytes)}, options))
       .mutable_data_ptr();
+}
+
+double* TorchServices::gather(double* values, int64_t count) {
+  const at::Tensor own =
+      at::from_blob(values, {count}, at::TensorOptions().device(device_).dtype(at::kDouble));
+  return scratch_.emplace_back(group_.gather(own)).mutable_data_ptr<double>();
 }
 
 void* TorchServices::stream() {

@@ -5,24 +5,28 @@
 #include <vector>
 
 #include "kernels/backend.h"
+#include "rlguard/group.h"
 
 namespace rlguard::ops {
 
 /// Whether torch's CUDA library is loaded. It is not in a ROCm build, whose tensors also say
 /// "cuda".
-RLGUARD_API bool has_cuda_streams();
+bool has_cuda_streams();
 
-/// PyTorch's intra-op threads, caching allocator and current stream.
+/// PyTorch's intra-op threads, caching allocator, current stream and process group.
 class TorchServices final : public kernels::Services {
  public:
-  explicit TorchServices(at::Device device) : device_(device) {}
+  explicit TorchServices(at::Device device, Group group = {})
+      : device_(device), group_(std::move(group)) {}
 
   void parallel_for(int64_t count, const std::function<void(int64_t, int64_t)>& body) override;
   void* scratch(size_t bytes) override;
   void* stream() override;
+  double* gather(double* values, int64_t count) override;
 
  private:
   at::Device device_;
+  Group group_;
   /// The allocator orders reuse on the stream, so these may be freed while kernels are queued.
   std::vector<at::Tensor> scratch_;
 };

@@ -14,6 +14,15 @@ Job job_along_dim(const Call& call, Kinds kinds) {
                        .inputs = {x}});
 }
 
+Job job_along_dim_or_ranks(const Call& call) {
+  Job job = job_along_dim(call, Kinds::kNumeric);
+  if (!job.pooled && !call["group"].isNone()) {
+    call.refuse("dim", "be left out when there is a group", std::to_string(call["dim"].toInt()));
+  }
+  job.group = call.group();
+  return job;
+}
+
 namespace {
 
 /// Runs a formula, and gives its row outputs and the health.
@@ -32,7 +41,7 @@ math::StatsParams stats_params(const Call& call) {
 }
 
 Tensors stats_forward(const Call& call) {
-  Job job = job_along_dim(call, Kinds::kNumeric);
+  Job job = job_along_dim_or_ranks(call);
   const at::Tensor count = per_row_or_pool(job, at::kLong);
   (job.pooled ? job.pool_used : job.row_used) = count;
   Tensors results = run_reduced<math::Stats>(job, stats_params(call));
@@ -41,7 +50,7 @@ Tensors stats_forward(const Call& call) {
 }
 
 Tensors stats_backward(const Call& call) {
-  Job job = job_along_dim(call, Kinds::kNumeric);
+  Job job = job_along_dim_or_ranks(call);
   for (int k = 0; k < math::StatsGradient::kRowInputs; ++k)
     job.row_inputs.push_back(call.gradient(k));
   return run_gradient<math::StatsGradient>(job, stats_params(call),
@@ -49,11 +58,11 @@ Tensors stats_backward(const Call& call) {
 }
 
 Tensors mean_forward(const Call& call) {
-  return run_reduced<math::Mean>(job_along_dim(call, Kinds::kNumeric));
+  return run_reduced<math::Mean>(job_along_dim_or_ranks(call));
 }
 
 Tensors mean_backward(const Call& call) {
-  Job job = job_along_dim(call, Kinds::kNumeric);
+  Job job = job_along_dim_or_ranks(call);
   job.row_inputs = {call.gradient(0)};
   return run_gradient<math::MeanGradient>(job, {}, {call.gradient_for(0, job.inputs[0])});
 }
@@ -66,7 +75,8 @@ Job pearson_job(const Call& call) {
           .pooled = true,
           .by_position = true,
           .mask = call.mask(x),
-          .inputs = {x, y}};
+          .inputs = {x, y},
+          .group = call.group()};
 }
 
 Tensors pearson_forward(const Call& call) { return run_reduced<math::Pearson>(pearson_job(call)); }
@@ -85,19 +95,19 @@ Operators statistics_operators() {
       {"masked_stats",
        "Tensor x, Tensor? mask=None, *, int? dim=None, float correction=1.0, str "
        "on_nonfinite='skip'" +
-           offsets_argument(),
+           offsets_argument() + group_argument(),
        "(Tensor sum, Tensor mean, Tensor var, Tensor std, Tensor min, Tensor max, Tensor count, "
        "Tensor health)",
        stats_forward,
        {.kernel = stats_backward, .outputs = 4}},
       {"masked_mean",
        "Tensor x, Tensor? mask=None, *, int? dim=None, str on_nonfinite='skip'" +
-           offsets_argument(),
+           offsets_argument() + group_argument(),
        kReducedResult,
        mean_forward,
        {mean_backward}},
       {"pearson",
-       "Tensor x, Tensor y, Tensor? mask=None, *, str on_nonfinite='skip'",
+       "Tensor x, Tensor y, Tensor? mask=None, *, str on_nonfinite='skip'" + group_argument(),
        kReducedResult,
        pearson_forward,
        {.kernel = pearson_backward, .inputs = 2}},

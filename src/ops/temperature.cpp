@@ -17,17 +17,19 @@ Job temperature_job(const Call& call) {
           .row_inputs = {temperature}};
 }
 
-math::TemperatureParams params_of(const Job& job) { return {largest_of(job.data().scalar_type())}; }
+math::TemperatureParams temperature_params(const Job& job) {
+  return {largest_of(job.data().scalar_type())};
+}
 
 /// Gives valid, health and the divisors of the gradient.
 Tensors scale_into(const at::Tensor& output, Job job) {
   job.outputs = {output};
   job.row_used = per_row(job, at::kBool);
   job.row_outputs = {per_row(job, compute_dtype(job))};
-  return {job.row_used, run<math::Temperature>(job, params_of(job)), job.row_outputs[0]};
+  return {job.row_used, run<math::Temperature>(job, temperature_params(job)), job.row_outputs[0]};
 }
 
-Tensors forward(const Call& call) {
+Tensors temperature_forward(const Call& call) {
   const Job job = temperature_job(call);
   const at::Tensor value = per_position(job.data(), job.data().scalar_type());
   Tensors results = scale_into(value, job);
@@ -42,25 +44,25 @@ Tensors forward_in_place(const Call& call) {
   if (temperature.defined() && temperature.is_alias_of(job.data()))
     temperature = temperature.clone();
   // A dry run, so that nothing has been written if it throws.
-  if (job.guard.raises) run<math::Temperature>(job, params_of(job));
+  if (job.guard.raises) run<math::Temperature>(job, temperature_params(job));
   return scale_into(job.data(), job);
 }
 
 /// Here "logits" is the forward result.
-Tensors backward(const Call& call) {
+Tensors temperature_backward(const Call& call) {
   Job job = temperature_job(call);
   const Input temperature = job.row_inputs[0];
   job.inputs.push_back(call.gradient(0));
   job.row_inputs = {{call.saved(0)}};
   Tensors gradients{call.gradient_for(0, job.inputs[0])};
   if (gradients[0].defined())
-    run_gradient<math::TemperatureLogitGradient>(job, params_of(job), gradients);
+    run_gradient<math::TemperatureLogitGradient>(job, temperature_params(job), gradients);
   if (!temperature.tensor.defined()) return gradients;
 
   const at::Tensor& of_temperature = gradients.emplace_back(call.gradient_for(1, temperature));
   if (of_temperature.defined()) {
     job.row_outputs = {per_row(job, can_widen_sums(job) ? at::kDouble : compute_dtype(job))};
-    run<math::TemperatureGradient>(job, params_of(job));
+    run<math::TemperatureGradient>(job, temperature_params(job));
     const at::Tensor& rows = job.row_outputs[0];
     const bool column = of_temperature.dim() > rows.dim();
     of_temperature.copy_(
@@ -77,9 +79,9 @@ Operators temperature_operators() {
     const std::string rest = " logits, " + type + " temperature, *, str on_nonfinite='skip'";
     const std::string returns = "Tensor valid, Tensor health, Tensor divisors)";
     const Derivative derivative{
-        .kernel = backward, .inputs = inputs, .saved = 1, .reads_result = true};
+        .kernel = temperature_backward, .inputs = inputs, .saved = 1, .reads_result = true};
     operators.push_back({"apply_temperature" + overload, "Tensor" + rest,
-                         "(Tensor value, " + returns, forward, derivative});
+                         "(Tensor value, " + returns, temperature_forward, derivative});
     operators.push_back({"apply_temperature_" + overload, "Tensor(a!)" + rest, "(" + returns,
                          forward_in_place, derivative});
   };

@@ -12,7 +12,7 @@ TokenScoring::TokenScoring(const Call& call, const Input& logits) : call_(call) 
   dtype_ = has_float64({logits, temperature}) ? at::kDouble : at::kFloat;
   job_ = {.guard = call.guard(),
           .float64 = dtype_ == at::kDouble || needs_float64(temperature),
-          .mask = read_row_mask(call, logits),
+          .mask = call.mask(logits, true),
           .inputs = {logits},
           .row_inputs = {tokens, temperature}};
 }
@@ -27,7 +27,31 @@ std::string TokenScoring::arguments(const std::string& own_options) {
 math::TokenLogProbParams TokenScoring::params() const {
   const at::Tensor& logits = job_.data();
   return {largest_of(logits.scalar_type()), largest_of(dtype_),
-          logits.is_meta() ? 0 : static_cast<double>(logits.size(-1))};
+          logits.is_meta() ? 0 : static_cast<double>(job_.shared_length.value_or(logits.size(-1))),
+          static_cast<double>(first_token_)};
+}
+
+void TokenScoring::share_vocabulary() {
+  const c10::IValue& shard = call_["shard"];
+  if (call_["group"].isNone() && !shard.isNone()) call_.refuse("shard", "go with a group", "none");
+  if (call_["group"].isNone() || job_.data().is_meta()) return;
+  const Group group = call_.group();
+  const int64_t own = job_.data().size(-1);
+  const auto place =
+      shard.isNone() ? std::vector{group.rank() * own, group.size() * own} : shard.toIntVector();
+  if (own == 0)
+    call_.refuse("logits", "hold a token on every rank", "shape " + shape_text(job_.data()));
+  if (place.size() != 2 || place[0] < 0 || place[1] < own || place[0] > place[1] - own ||
+      place[1] > math::kLargestVocabulary) {
+    call_.refuse("shard",
+                 c10::str("be the first of these ", own,
+                          " tokens and the size of the vocabulary, at most 16777216"),
+                 c10::str(at::IntArrayRef(place)));
+  }
+  first_token_ = place[0];
+  job_.shared_length = place[1];
+  // The forward pass has saved all that the gradient needs of the other ranks.
+  if (!call_.is_backward()) job_.group = group;
 }
 
 Tensors TokenScoring::add_results() {
@@ -56,31 +80,17 @@ void TokenScoring::add_incoming_gradients() {
 
 namespace {
 
-/// False if each dimension steps over all that the finer ones span.
-bool may_overlap(const at::Tensor& tensor) {
-  c10::SmallVector<std::pair<int64_t, int64_t>> dims;
-  for (int64_t d = 0; d < tensor.dim(); ++d) {
-    if (tensor.size(d) > 1) dims.emplace_back(tensor.stride(d), tensor.size(d));
-  }
-  std::ranges::sort(dims);
-  int64_t span = 1;
-  for (const auto& [stride, size] : dims) {
-    if (stride < span) return true;
-    span += stride * (size - 1);
-  }
-  return false;
-}
-
-Tensors forward(const Call& call) {
+Tensors log_probs_forward(const Call& call) {
   const Input logits = read_logits(call, "logits");
   TokenScoring scoring(call, logits);
+  scoring.share_vocabulary();
 
   Tensors results = scoring.add_results();
   results[TokenScoring::kHealth] = run<math::TokenLogProbs>(scoring.job(), scoring.params());
   return results;
 }
 
-Tensors backward(const Call& call) {
+Tensors log_probs_backward(const Call& call) {
   Input logits = read_logits(call, "logits");
   const bool overwrites = call.flag("inplace_backward") && call.may_overwrite() &&
                           !logits.tensor.is_meta() && !may_overlap(logits.tensor);
@@ -89,6 +99,7 @@ Tensors backward(const Call& call) {
     call["logits"].toTensor().unsafeGetTensorImpl()->bump_version();
   }
   TokenScoring scoring(call, logits);
+  scoring.share_vocabulary();
   scoring.add_incoming_gradients();
   return run_gradient<math::TokenLogProbsGradient>(
       scoring.job(), scoring.params(), {overwrites ? logits.tensor : call.gradient_for(0, logits)});
@@ -98,10 +109,11 @@ Tensors backward(const Call& call) {
 
 Operators token_log_prob_operators() {
   return {{"token_log_probs",
-           "Tensor logits, " + TokenScoring::arguments("bool inplace_backward=False"),
+           "Tensor logits, " + TokenScoring::arguments("bool inplace_backward=False") +
+               group_argument() + ", int[]? shard=None",
            TokenScoring::kReturns,
-           forward,
-           {.kernel = backward, .outputs = 2, .saved = 1}}};
+           log_probs_forward,
+           {.kernel = log_probs_backward, .outputs = 2, .saved = 1}}};
 }
 
 }  // namespace rlguard::ops

@@ -10,6 +10,9 @@ class TokenScoring {
  public:
   TokenScoring(const Call& call, const Input& logits);
 
+  /// Reads the arguments of a vocabulary that is split across ranks.
+  void share_vocabulary();
+
   /// The results, in the schema's order, with all but the health allocated and set as row outputs.
   Tensors add_results();
   /// Turns the job into that of the gradient.
@@ -29,6 +32,7 @@ class TokenScoring {
   const Call& call_;
   Job job_;
   at::ScalarType dtype_;  ///< Of the results.
+  int64_t first_token_ = 0;
 };
 
 }  // namespace rlguard::ops

@@ -58,7 +58,7 @@ bool LossJob::needs_row_counts() const {
 
 LossJob& LossJob::only_screens(int count) {
   if (!call_.is_backward() || !reads_without_waiting(job_.data()) ||
-      saved(kHealth)[kernels::kBad].item<int64_t>() > 0) {
+      saved(kHealth).contiguous().const_data_ptr<int64_t>()[kernels::kBad] > 0) {
     return *this;
   }
   const at::Tensor zeros = job_.data().new_zeros({}).expand(job_.data().sizes());
@@ -96,7 +96,7 @@ void LossJob::add_incoming_gradient(int row_factors) {
   job_.row_inputs = {per_token ? constant(1) : call_.gradient(0),
                      per_token ? constant(1) : Input{saved(kDivisor)},
                      needs_row_counts() ? Input{saved(kRowCounts)} : constant(1)};
-  for (int k = 0; k < row_factors; ++k) job_.row_inputs.push_back({saved(kRowFactors)[k]});
+  if (row_factors > 0) add_row_inputs(job_, saved(kRowFactors));
   // The row counts already say which rows were dropped, so one pass is enough.
   if (job_.guard.policy == math::Policy::kSkipRow) job_.guard.policy = math::Policy::kSkip;
 }

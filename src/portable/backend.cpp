@@ -1,11 +1,8 @@
 // The order of work on whole tensors: scan all rows, finish them or the pool, map.
 #include "portable/backend.h"
 
-#include <ATen/ops/constant_pad_nd.h>
-
-#include <bit>
-
 #include "portable/batch.h"
+#include "portable/records.h"
 
 namespace rlguard::portable {
 namespace {
@@ -15,25 +12,6 @@ struct Run : Batch {
   using Real = T;
   using Batch::Batch;
 };
-
-/// Merges the rows' records pairwise, into 0-dim ones.
-template <class Record>
-Record merge_rows(const Batch& batch, const Record& rows) {
-  Record pool =
-      math::map_fields<Record, Lanes>(rows, [&](const Lanes& x) { return batch.list(x); });
-  const int64_t count = pool.counts.used.tensor.numel();
-  auto size = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(count)));
-  const auto changed = [&](auto change) {
-    return math::map_fields<Record, Lanes>(pool,
-                                           [&](const Lanes& x) { return Lanes(change(x.tensor)); });
-  };
-  pool = changed([&](const at::Tensor& x) { return at::constant_pad_nd(x, {0, size - count}); });
-  while ((size /= 2) > 0) {
-    pool = merge(changed([&](const at::Tensor& x) { return x.narrow(0, 0, size); }),
-                 changed([&](const at::Tensor& x) { return x.narrow(0, size, size); }));
-  }
-  return changed([](const at::Tensor& x) { return x[0]; });
-}
 
 template <class F, class T>
 void run_as(const ops::Job& job, const typename F::Params& params, const int64_t* label,
@@ -50,8 +28,17 @@ void run_as(const ops::Job& job, const typename F::Params& params, const int64_t
     if constexpr (math::kScans<F>) rows.state = F::scan(params, plan, run);
     auto record = math::pool_row<F, T>(params, rows);
     run.count_clamped(record.counts.clamped);
-    if (job.pooled) record = merge_rows(run, record);
-    const LaneMask flawed = job.pooled ? LaneMask{run.flawed().tensor.any()} : run.flawed();
+    LaneMask flawed = run.flawed();
+    if (job.pooled) {
+      record = merge_all(math::map_fields<decltype(record), Lanes>(
+          record, [&](const Lanes& x) { return run.list(x); }));
+      flawed = {flawed.tensor.any()};
+    }
+    if (job.ranks() > 0) {
+      record.counts.kept = math::one_if<Lanes>(flawed);  // The field is otherwise unused here.
+      record = merge_ranks(job.group, record);
+      flawed = record.counts.kept > Lanes(0.0);
+    }
     const auto verdict = math::conclude<F, T>(params, job.guard.policy, record, flawed, in);
     for (int k = 0; k < F::kRowOutputs; ++k) run.write_row_output(k, verdict.row.out[k]);
     run.report(verdict.row.saturated, verdict.row.fault, F::kCountsRows);

@@ -158,7 +158,7 @@ void Batch::close(const int64_t* label, const at::Tensor& health) {
   if (job_.valid.defined()) layout_->write_positions(job_.valid, used_.tensor);
   if (job_.row_kept.defined()) job_.row_kept.copy_(layout_->list(row_kept_).view_as(job_.row_kept));
   if (job_.row_used.defined()) job_.row_used.copy_(used.view_as(job_.row_used));
-  if (job_.pool_used.defined()) job_.pool_used.copy_(used.sum());
+  if (job_.pool_used.defined()) job_.pool_used.copy_(job_.group.gather(used.sum()).sum());
   if (!health.defined()) return;
   words_[kernels::kKept] = layout_->list(row_kept_).sum();
   words_[kernels::kUsed] = used.sum();

@@ -3,7 +3,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
 
-#include "math/lanes.h"
+#include "rlguard/math/lanes.h"
 
 namespace rlguard::portable {
 namespace {

@@ -6,6 +6,18 @@
 #include <ATen/ops/where.h>
 
 namespace rlguard::portable {
+
+at::Tensor pairwise_sum(at::Tensor values, int64_t dim) {
+  if (!values.is_floating_point() || values.size(dim) == 0) return values.sum(dim, true);
+  for (int64_t size = values.size(dim); size > 1; size /= 2) {
+    const int64_t half = size / 2;
+    const at::Tensor pairs = values.narrow(dim, 0, half).add(values.narrow(dim, half, half));
+    if (size % 2 == 1) pairs.narrow(dim, 0, 1).add_(values.narrow(dim, size - 1, 1));
+    values = pairs;
+  }
+  return values;
+}
+
 namespace {
 
 /// Rows along one dimension; a row's values keep that dimension with size 1.
@@ -14,6 +26,7 @@ class DenseLayout final : public Layout {
   explicit DenseLayout(const ops::Job& job)
       : sizes_(job.data().sizes()),
         dim_(job.row_dim()),
+        shared_length_(job.shared_length),
         longs_(job.data().options().dtype(at::kLong)) {
     if (sizes_.empty()) sizes_.push_back(1);
     row_sizes_ = sizes_;
@@ -48,7 +61,7 @@ class DenseLayout final : public Layout {
 
   at::Tensor fold(Fold how, const at::Tensor& positions) const override {
     const at::Tensor all = positions.expand(sizes_);
-    if (how == Fold::kSum || sizes_[dim_] == 0) return sum(all);
+    if (how == Fold::kSum || sizes_[dim_] == 0) return pairwise_sum(all, dim_);
     return how == Fold::kMin ? all.amin(dim_, true) : all.amax(dim_, true);
   }
 
@@ -65,7 +78,10 @@ class DenseLayout final : public Layout {
         std::max<int64_t>(c10::multiply_integers(at::IntArrayRef(sizes_).slice(dim_ + 1)), 1);
     const at::Tensor row = at::arange(c10::multiply_integers(row_sizes_), longs_).view(row_sizes_);
     const at::Tensor within = row.remainder(inner);
-    return row.sub(within).mul(sizes_[dim_]).add(within).add(steps.mul(inner));
+    return row.sub(within)
+        .mul(shared_length_.value_or(sizes_[dim_]))
+        .add(within)
+        .add(steps.mul(inner));
   }
 
  private:
@@ -75,22 +91,10 @@ class DenseLayout final : public Layout {
     return operand.reshape(sizes);
   }
 
-  /// Pairwise, because the order and the accuracy of a device's own sum are not ours to choose: on
-  /// the CPU it changes with the number of threads.
-  at::Tensor sum(at::Tensor values) const {
-    if (!values.is_floating_point() || sizes_[dim_] == 0) return values.sum(dim_, true);
-    for (int64_t size = sizes_[dim_]; size > 1; size /= 2) {
-      const int64_t half = size / 2;
-      const at::Tensor pairs = values.narrow(dim_, 0, half).add(values.narrow(dim_, half, half));
-      if (size % 2 == 1) pairs.narrow(dim_, 0, 1).add_(values.narrow(dim_, size - 1, 1));
-      values = pairs;
-    }
-    return values;
-  }
-
   at::DimVector sizes_;
   at::DimVector row_sizes_;
   int64_t dim_;
+  std::optional<int64_t> shared_length_;
   at::TensorOptions longs_;
 };
 

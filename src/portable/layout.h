@@ -9,6 +9,10 @@ namespace rlguard::portable {
 
 enum class Fold : uint8_t { kSum, kMin, kMax };
 
+/// It keeps `dim`. The order and the accuracy of a device's own sum are not ours to choose: on the
+/// CPU it changes with the number of threads.
+at::Tensor pairwise_sum(at::Tensor values, int64_t dim);
+
 /// A bool for each offset; undefined unless the job doubts them.
 at::Tensor find_bad_offsets(const ops::Job& job);
 

@@ -9,10 +9,11 @@ set(sanitized ${sanitizers} -fno-sanitize=null,object-size,vptr,pointer-overflow
 target_sources(rlguard_suites PRIVATE half_test.cpp)
 target_include_directories(rlguard_suites PRIVATE ..)
 
-add_executable(rlguard_sanitized emulator_test.cpp launch_count_test.cpp subjects.cpp)
+add_executable(rlguard_sanitized emulator_test.cpp launch_count_test.cpp subjects.cpp
+  $<TARGET_OBJECTS:rlguard_ops> $<TARGET_OBJECTS:rlguard_portable>)
 rlguard_test_settings(rlguard_sanitized)
 target_include_directories(rlguard_sanitized PRIVATE ..)
-target_link_libraries(rlguard_sanitized PRIVATE rlguard_suites GTest::gtest_main)
+target_link_libraries(rlguard_sanitized PRIVATE rlguard_suites GTest::gtest_main ${CMAKE_DL_LIBS})
 target_link_options(rlguard_sanitized PRIVATE ${sanitizers})
 
 # The source is the same for every instruction set, and each copy takes minutes to build. So there is
@@ -30,7 +31,8 @@ endif()
 # GCC would otherwise keep values in scratch registers across a switch of fibers.
 rlguard_add_part(rlguard_sanitized emulator SOURCES ../emulator/emulator.cpp
   OPTIONS -O2 -fcf-protection=none $<$<CXX_COMPILER_ID:GNU>:-fno-ipa-ra>)
-rlguard_add_part(rlguard_sanitized cuda SOURCES ../emulator/cuda_backend.cpp ../emulator/cuda_float64.cpp
+rlguard_add_part(rlguard_sanitized cuda
+  SOURCES ../emulator/cuda_backend.cpp ../emulator/cuda_float64.cpp ../emulator/cuda_lists.cpp
   OPTIONS ${sanitized} -Wno-unknown-pragmas)
 target_include_directories(rlguard_sanitized_emulator PRIVATE ..)
 target_include_directories(rlguard_sanitized_cuda BEFORE PRIVATE .. ../emulator/include)

@@ -20,6 +20,7 @@ class HostServices final : public kernels::Services {
     return scratch_.emplace_back(std::make_unique_for_overwrite<char[]>(bytes)).get();
   }
   void* stream() override { return this; }
+  double* gather(double* values, int64_t /*count*/) override { return values; }
 
  private:
   std::vector<std::unique_ptr<char[]>> scratch_;

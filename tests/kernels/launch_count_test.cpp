@@ -6,6 +6,7 @@
 
 #include "emulator/emulator.h"
 #include "ops/scoped_backend.h"
+#include "rlguard/gradients.h"
 #include "rlguard/losses.h"
 
 namespace rlguard::test {
@@ -52,6 +53,18 @@ TEST(Launches, SoIsEveryOtherLoss) {
       });
     }
   }
+}
+
+TEST(Launches, AScanIsTwoForEach160TensorsAndAClipOneMore) {
+  const ops::ScopedBackend emulated(kernels::cuda_backend());
+  std::vector<at::Tensor> parameters(161);
+  for (size_t k = 0; k < parameters.size(); ++k) {
+    parameters[k] = at::zeros({3}, k % 2 == 0 ? at::kHalf : at::kFloat);
+    parameters[k].mutable_grad() = at::ones_like(parameters[k]);
+  }
+  emulator::counters = {};
+  clip_grad_norm_(parameters, 1);
+  EXPECT_EQ(emulator::counters.launches, 2 * 3);
 }
 
 }  // namespace

@@ -25,8 +25,9 @@ std::map<std::string, std::vector<c10::OperatorHandle>> registered_operators() {
 TEST(Dispatcher, EveryPublicOperatorIsHeldToTheLaws) {
   // These take no data that could be bad, are random, or have arguments of unrelated shapes. Each
   // has tests of its own.
-  std::set<std::string> covered = {"normc_", "running_stats_merge", "sample",
-                                   "linear_token_log_probs"};
+  std::set<std::string> covered = {"normc_",       "running_stats_merge",
+                                   "sample",       "linear_token_log_probs",
+                                   "scan_tensors", "clip_grad_norm_"};
   for (const Operation& operation : operations()) covered.insert(operation.name);
   std::set<std::string> registered;
   for (const auto& [name, overloads] : registered_operators()) {
@@ -41,7 +42,10 @@ TEST(Dispatcher, EveryOperatorHasEveryBackEnd) {
   ASSERT_FALSE(operators.empty());
   for (const auto& [name, overloads] : operators) {
     // These run no formula.
-    if (name.starts_with("_health_") || name == "_metric_names") continue;
+    const auto begins = [&name = name](const char* prefix) { return name.starts_with(prefix); };
+    if (std::ranges::any_of(std::array{"_health_", "_metric_", "_ranks_", "_verdict_", "_build_"},
+                            begins))
+      continue;
     for (const c10::OperatorHandle& overload : overloads) {
       for (const c10::DispatchKey key : {CPU, CUDA, Meta, CompositeExplicitAutograd}) {
         EXPECT_TRUE(overload.hasKernelForDispatchKey(key)) << name << " lacks " << key;

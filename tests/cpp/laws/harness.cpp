@@ -6,6 +6,8 @@
 #include <random>
 #include <sstream>
 
+#include "laws/accuracy.h"
+
 namespace rlguard::test {
 namespace {
 
@@ -177,6 +179,7 @@ AssertionResult agrees(const Operation& operation, const Outcome& outcome,
   for (const auto& [name, field] : expected.fields) {
     findings.note(name,
                   field_matches(outcome.fields.at(name), field, operation.name.ends_with('_')));
+    note_errors(operation, false, outcome.fields.at(name), field);
   }
   findings.note("valid", operation.returns_valid ? matches(outcome.valid, expected.valid)
                                                  : same_bits(outcome.valid, {}));
@@ -189,6 +192,8 @@ AssertionResult agrees(const Operation& operation, const Outcome& outcome,
   for (size_t a = 0; a < operation.arguments.size(); ++a) {
     findings.note("gradient of " + operation.arguments[a].name,
                   gradient_matches(outcome.gradients[a], expected.gradients[a]));
+    if (const auto& gradient = expected.gradients[a])
+      note_errors(operation, true, outcome.gradients[a], *gradient);
   }
   return findings.verdict();
 }

@@ -1,5 +1,6 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 
+#include "remote/client.h"
 #include "support/subject.h"
 
 namespace rlguard::test {
@@ -15,6 +16,8 @@ std::string why_cuda_cannot_run() {
 }  // namespace
 
 std::vector<Subject> subjects() {
+  if (const kernels::Backend* remote = remote::backend())
+    return {{.name = "remote", .backend = remote, .slow = true}};
   static const std::vector<kernels::Backend> cpu_backends = kernels::cpu_backends();
   std::vector<Subject> all;
   all.reserve(cpu_backends.size() + 2);

@@ -1,0 +1,198 @@
+// The mask and the bad-value policy, as every driver applies them around a formula.
+#pragma once
+
+#include "rlguard/math/formula.h"
+
+namespace rlguard::math {
+
+enum class Policy : uint8_t { kSkip, kSkipRow, kPropagate };
+
+template <class F, class V>
+using StateOf = typename F::template State<V>;
+template <class F, class V>
+using PlanOf = typename F::template Plan<V>;
+
+template <class F>
+inline constexpr bool kScans = !std::is_empty_v<StateOf<F, float>>;
+/// Such a formula always pools its rows, and finishes a Total in place of a State.
+template <class F>
+inline constexpr bool kHasTotal = requires { typename F::template Total<float>; };
+template <class F>
+inline constexpr bool kPlansRows = requires(typename F::Params params, StateOf<F, double> state) {
+  F::template plan_row<float>(params, state, 0.0);
+};
+template <class F>
+inline constexpr bool kFinishes = kScans<F> || !F::kMapsEarly;
+
+template <class F, class V>
+struct TotalType {
+  using Type = StateOf<F, V>;
+};
+template <class F, class V>
+  requires kHasTotal<F>
+struct TotalType<F, V> {
+  using Type = typename F::template Total<V>;
+};
+template <class F, class V>
+using TotalOf = typename TotalType<F, V>::Type;
+
+template <class V>
+RLGUARD_INLINE MaskOf<V> in_domain(Domain domain, V x) {
+  if (domain == Domain::kUnchecked) return V(0) == V(0);
+  if (domain == Domain::kFinite) return is_finite(x);
+  if (domain == Domain::kNonNegative) return is_finite(x) && x >= V(0);
+  return is_finite(x) && (domain == Domain::kPositive ? x : -x) > V(0);
+}
+
+/// 0 where every input is in its domain and NaN elsewhere, for one multiply-add an input.
+template <class F, class V, class Inputs>
+RLGUARD_INLINE V fault_probe(const Inputs& in) {
+  V probe(0);
+  repeat<F::kInputs>([&](int k) {
+    if (F::domain(k) == Domain::kUnchecked) return;
+    probe =
+        probe + (F::domain(k) == Domain::kFinite ? in[k] * V(0)
+                                                 : only(!in_domain(F::domain(k), in[k]), V(kNan)));
+  });
+  return probe;
+}
+
+/// A formula's state and the driver's counts, for part of a row, a row or many. All 0 when empty.
+template <class V, class S>
+struct Record {
+  Counts<V> counts;
+  S state;
+  RLGUARD_FIELDS(counts, state);
+};
+template <class F, class V>
+using RowRecord = Record<V, StateOf<F, V>>;
+template <class F, class V>
+using PoolRecord = Record<V, TotalOf<F, V>>;
+
+template <class V, class S>
+RLGUARD_INLINE S zeroed() {
+  return from_fields<S>([](int) { return V(0); });
+}
+
+template <class V, class S>
+RLGUARD_INLINE Record<V, S> merge(const Record<V, S>& a, const Record<V, S>& b) {
+  const Counts<V>& x = a.counts;
+  const Counts<V>& y = b.counts;
+  return {{x.kept + y.kept, x.used + y.used, x.clamped + y.clamped, x.saturated + y.saturated},
+          merge_unless_empty(a.state, x.used, b.state, y.used)};
+}
+
+template <class F, class T>
+inline constexpr bool kPrepares =
+    requires(typename F::Params params, Array<double, F::kRowInputs> in) {
+      F::template prepare<T>(params, in);
+    };
+
+template <class F, class T, class W>
+RLGUARD_INLINE PlanOf<F, W> prepare_row(const typename F::Params& params,
+                                        const Array<W, F::kRowInputs>& in) {
+  if constexpr (kPrepares<F, T>) {
+    return F::template prepare<T>(params, in);
+  } else {
+    return zeroed<W, PlanOf<F, W>>();
+  }
+}
+
+/// The counts of a whole row once the policy has had its say. `flawed`: it holds a bad value.
+template <class W>
+RLGUARD_INLINE Counts<W> admit(Policy policy, const Counts<W>& counts, MaskOf<W> flawed) {
+  if (policy != Policy::kSkipRow) return counts;
+  return {counts.kept, only(!flawed, counts.used), only(!flawed, counts.clamped),
+          only(!flawed, counts.saturated)};
+}
+
+/// What the outputs hold at a bad position.
+template <class F>
+RLGUARD_INLINE double bad_fill(Policy policy) {
+  return F::kMarksSkipped || policy == Policy::kPropagate ? kNan : 0;
+}
+
+/// What an admitted row adds to the pool.
+template <class F, class T, class W>
+RLGUARD_INLINE PoolRecord<F, W> pool_row(const typename F::Params& params,
+                                         const RowRecord<F, W>& row) {
+  if constexpr (kHasTotal<F>) {
+    Counts<W> counts = row.counts;
+    const TotalOf<F, W> total = F::template pool<T>(params, row.state, counts);
+    return {counts, total};
+  } else {
+    return row;
+  }
+}
+
+template <class W, class S>
+RLGUARD_INLINE S zero_if_unused(const S& state, W used) {
+  return map_fields<S, W>(state, [&](const W& lane) { return only(used > W(0), lane); });
+}
+
+/// What a late map adds to all that it writes: NaN if a bad value propagates, else 0.
+template <class W>
+RLGUARD_INLINE W poison_of(Policy policy, MaskOf<W> flawed) {
+  return policy == Policy::kPropagate ? only(flawed, W(kNan)) : W(0);
+}
+
+template <class F, class T, class W>
+RLGUARD_INLINE PlanOf<F, W> plan_pooled_row(const typename F::Params& params,
+                                            const RowRecord<F, W>& row) {
+  return F::template plan_row<T>(params, zero_if_unused(row.state, row.counts.used),
+                                 row.counts.used);
+}
+
+template <class F, class W>
+RLGUARD_INLINE Array<W, F::kSavedPlanFields> saved_plan(const PlanOf<F, W>& plan, W poison) {
+  const auto fields = to_array<W>(plan);
+  return from_fields<Array<W, F::kSavedPlanFields>>([&](int k) { return fields[k] + poison; });
+}
+
+template <class F, class W>
+struct Verdict {
+  Row<F, W> row;
+  PlanOf<F, W> plan;
+  W poison;
+};
+
+/// Finishes an admitted row, or the pool.
+template <class F, class T, class W>
+RLGUARD_INLINE Verdict<F, W> conclude(const typename F::Params& params, Policy policy,
+                                      const PoolRecord<F, W>& record, MaskOf<W> flawed,
+                                      const Array<W, F::kRowInputs>& in) {
+  Verdict<F, W> verdict{zeroed<W, Row<F, W>>(), zeroed<W, PlanOf<F, W>>(), W(0)};
+  Row<F, W>& row = verdict.row;
+  row.in = in;
+  row.used = record.counts.used;
+  row.poison = poison_of<W>(policy, flawed);
+  if constexpr (kFinishes<F>) {
+    const auto state = zero_if_unused(record.state, row.used);
+    if constexpr (std::is_empty_v<PlanOf<F, W>> || kPlansRows<F>) {
+      F::template finish<T>(params, state, row);
+    } else {
+      verdict.plan = F::template finish<T>(params, state, row);
+    }
+    if (policy == Policy::kPropagate) {
+      const W poison = row.poison + only(row.fault.kind > W(0), W(kNan));
+      repeat<F::kRowOutputs>([&](int k) { row.out[k] = row.out[k] + poison; });
+      if (F::kPoisonsRows) verdict.poison = poison;
+    }
+  } else {
+    verdict.plan = prepare_row<F, T>(params, in);
+  }
+  return verdict;
+}
+
+/// What the health says of a finished row.
+template <class F, class W>
+RLGUARD_INLINE Counts<W> reported(const Counts<W>& counts, const Row<F, W>& row) {
+  if constexpr (F::kCountsRows) {
+    const MaskOf<W> kept = counts.kept > W(0);
+    return {one_if<W>(kept), one_if<W>(kept && row.fault.kind == W(0)), W(0), row.saturated};
+  } else {
+    return {counts.kept, counts.used, counts.clamped, counts.saturated + row.saturated};
+  }
+}
+
+}  // namespace rlguard::math

@@ -1,0 +1,148 @@
+// What the formulas over a vocabulary share: bans, bad rows, and a softmax at any temperature.
+#pragma once
+
+#include "rlguard/math/formula.h"
+#include "rlguard/math/scaled.h"
+
+namespace rlguard::math {
+
+/// Float lanes hold every token up to here.
+inline constexpr int64_t kLargestVocabulary = 1 << 24;
+
+/// The base of formulas whose inputs are rows of logits, in which -inf is no fault.
+struct OverVocabulary : Formula {
+  RLGUARD_INLINE static constexpr Domain domain(int /*input*/) { return Domain::kUnchecked; }
+};
+
+template <class V>
+RLGUARD_INLINE Finding<V> no_flaw() {
+  return {V(kNoFault), V(0), {V(kInfinity), V(kInfinity)}};
+}
+
+/// The first NaN or +inf of input `k` in a run.
+template <class Run, class V = typename Run::Lanes>
+RLGUARD_INLINE Finding<V> find_flaw(Run& run, int k) {
+  Finding<V> flaw{V(kNoFault), V(k),
+                  find_first(run, [&](auto& at) { return !(at[k] < V(kInfinity)); })};
+  run.each_rarely(
+      [&](auto& at) { at.add(flaw.kind, only(at.place() == flaw.place, fault_of(at[k]))); });
+  return flaw;
+}
+
+template <class V>
+RLGUARD_INLINE Finding<V> earlier_flaw(const Finding<V>& a, const Finding<V>& b) {
+  return select_fields<V>(a.place < b.place, a, b);
+}
+
+/// A fault of a whole row, if `is_bad`: `value` is that of the given argument.
+template <class W>
+RLGUARD_INLINE Finding<W> row_fault(MaskOf<W> is_bad, W value, int argument) {
+  return {only(is_bad, fault_of(value)), W(argument), {W(0), W(0)}};
+}
+
+template <class W, class... Rest>
+RLGUARD_INLINE Finding<W> first_fault(const Finding<W>& first, const Rest&... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return first;
+  } else {
+    return select_fields<W>(first.kind > W(0), first, first_fault<W>(rest...));
+  }
+}
+
+/// Gives a row its fault, unless it is masked out, and says whether it has one.
+template <class F, class W>
+RLGUARD_INLINE MaskOf<W> judge(Row<F, W>& row, const Finding<W>& fault) {
+  row.fault = fault;
+  row.fault.kind = only(row.used > W(0), fault.kind);
+  return row.fault.kind > W(0);
+}
+
+/// What a row is divided by: 1 if it is greedy or its temperature is bad.
+template <class T, class W>
+RLGUARD_INLINE W divisor_for(W temperature) {
+  const W rounded = round_to<T>(temperature);
+  return select(is_finite(rounded) && rounded > W(0), rounded, W(1));
+}
+
+/// (x - high) / temperature for x <= high, even if the difference overflows.
+template <class V>
+RLGUARD_INLINE V tempered_gap(V x, V high, V temperature) {
+  const MaskOf<V> fits = is_finite(x - high);
+  const V gap = select(fits, x - high, x * V(0.5) - high * V(0.5));
+  return only(x < high, gap / temperature * select(fits, V(1), V(2)));
+}
+
+/// A token's weight is 2^exponent, which is e^((x - high) / temperature).
+template <class V>
+struct Weigher {
+  V unit;  ///< A power of two in which neither a difference nor the rate leaves the range.
+  V origin, rate, cutoff;
+  RLGUARD_FIELDS(unit, origin, rate, cutoff);
+
+  /// A logit at or below `lowest` is a ban.
+  template <class T>
+  RLGUARD_INLINE static Weigher of(V high, V temperature, V lowest) {
+    const MaskOf<V> tiny = temperature < V(0x1p-100) && abs(high) < V(1);
+    const V unit = select(temperature > V(1), V(0.25), select(tiny, V(0x1p64), V(1)));
+    const V origin = max(high, lowest) * unit;
+    const V rate = min(V(kLog2OfE) / (temperature * unit), V(kLargest<T>));
+    return {unit, origin, rate,
+            max(V(-kNormalExponent<T> * kLog2OfE) / rate, lowest * unit - origin)};
+  }
+
+  /// True for a ban, and for a weight too small to be a normal number. False for NaN.
+  RLGUARD_INLINE MaskOf<V> drops(V x) const { return x * unit - origin <= cutoff; }
+  RLGUARD_INLINE V exponent(V x) const { return (x * unit - origin) * rate; }
+  RLGUARD_INLINE V weight(V x) const { return unless(drops(x), exp2_normal(exponent(x))); }
+};
+
+/// With u = (x - high) / temperature: the sums of e^u and of u e^u.
+template <class V>
+struct Softmax {
+  V high, temperature, sum, moment;
+  Finding<V> flaw;
+  RLGUARD_FIELDS(high, temperature, sum, moment, flaw);
+
+  RLGUARD_INLINE Finding<V> fault(V lowest, int argument) const {
+    return first_fault<V>(flaw, row_fault(high <= lowest, high, argument));
+  }
+};
+
+template <class V>
+RLGUARD_INLINE Softmax<V> merge(const Softmax<V>& a, const Softmax<V>& b) {
+  const MaskOf<V> a_leads = a.high >= b.high;
+  const V high = select(a_leads, a.high, b.high);
+  const V drop = max(tempered_gap(select(a_leads, b.high, a.high), high, a.temperature), V(-1000));
+  const V factor = exp(drop);
+  const V lower_sum = select(a_leads, b.sum, a.sum);
+  const V lower_moment = select(a_leads, b.moment, a.moment) + drop * lower_sum;
+  return {high, a.temperature, select(a_leads, a.sum, b.sum) + factor * lower_sum,
+          select(a_leads, a.moment, b.moment) + factor * lower_moment,
+          earlier_flaw(a.flaw, b.flaw)};
+}
+
+/// Of input `k`. The run's maximum is taken first, so that each logit costs one exponential.
+template <class Run, class V>
+RLGUARD_INLINE Softmax<V> scan_softmax(Run& run, int k, V temperature, V lowest) {
+  Softmax<V> softmax{V(-kInfinity), temperature, V(0), V(0), no_flaw<V>()};
+  run.each([&](auto& at) { at.raise(softmax.high, at[k]); });
+  const auto weigher =
+      Weigher<V>::template of<typename Run::Real>(softmax.high, temperature, lowest);
+  V sum(0), moment(0);
+  run.each_in_blocks(
+      [&](auto& at) {
+        const V weight = weigher.weight(at[k]);
+        at.add(sum, weight);
+        at.add(moment, weight * unless(weigher.drops(at[k]), weigher.exponent(at[k])));
+      },
+      [&] {
+        softmax.sum = softmax.sum + sum;
+        softmax.moment = softmax.moment + moment * V(kLogOfTwo);
+        sum = moment = V(0);
+      });
+  // +inf has been subtracted from itself.
+  if (any(is_nan(softmax.moment))) softmax.flaw = find_flaw(run, k);
+  return softmax;
+}
+
+}  // namespace rlguard::math

@@ -1,0 +1,57 @@
+#include "rlguard/gradients.h"
+
+#include <unordered_set>
+
+#include "api/dispatch.h"
+#include "api/parameters.h"
+#include "ops/scan_format.h"
+#include "ops/tensor_list.h"
+
+namespace rlguard {
+
+TensorScan scan_tensors(const NamedTensors& tensors, const GuardOptions& options) {
+  std::vector<std::string> names;
+  std::vector<at::Tensor> values;
+  for (const auto& [name, tensor] : tensors.items("tensors")) {
+    names.push_back(name);
+    values.push_back(tensor);
+  }
+  const auto r = api::call("scan_tensors", {values, names, options.on_nonfinite});
+  using enum ops::Magnitudes::Count;
+  const at::Tensor &sizes = r[0], &counts = r[1];
+  return {sizes[ops::kPeakValue].abs(),
+          counts[kPeakIndex],
+          sizes[ops::kRunnerUp],
+          sizes[ops::kNorm],
+          counts[kNonzero],
+          counts[kNan],
+          counts[kPosInf],
+          counts[kNegInf],
+          r[2],
+          Health(r[3])};
+}
+
+Reduced clip_grad_norm_(const NamedTensors& parameters, double max_norm,
+                        const ClipOptions& options) {
+  std::vector<std::string> names;
+  std::vector<at::Tensor> gradients;
+  std::unordered_set<const void*> seen;
+  for (const auto& [name, parameter] : parameters.items("parameters")) {
+    TORCH_CHECK_TYPE(parameter.defined(), "clip_grad_norm_: ", name,
+                     " must be a tensor, but got an undefined one");
+    at::Tensor& gradient = parameter.mutable_grad();
+    if (gradient.defined() && gradient.is_sparse()) gradient = gradient.coalesce();
+    const bool tied = !seen.insert(parameter.unsafeGetTensorImpl()).second;
+    names.push_back(name + ".grad");
+    gradients.push_back(api::elements_of(tied ? at::Tensor() : gradient, parameter.device()));
+  }
+  if (gradients.empty()) {
+    names.emplace_back();
+    gradients.push_back(api::elements_of({}, at::kCPU));
+  }
+  return api::reduced(api::call(
+      "clip_grad_norm_",
+      {gradients, max_norm, names, options.on_nonfinite, options.group.name(), options.copies}));
+}
+
+}  // namespace rlguard

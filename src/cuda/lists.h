@@ -1,0 +1,11 @@
+// Scanning and rescaling many tensors, with a launch or two for each 160 of them.
+#pragma once
+
+#include "kernels/backend.h"
+
+namespace rlguard::cuda {
+
+void survey(const kernels::Survey& list, kernels::Services& services);
+void rescale(const kernels::Rescaling& list, kernels::Services& services);
+
+}  // namespace rlguard::cuda

@@ -1,0 +1,113 @@
+#include "monitor/history.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/full_like.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros.h>
+
+#include "ops/tensor_list.h"
+
+namespace rlguard::monitor {
+namespace {
+
+/// The halvings that bring GradScaler's first scale down to 1.
+constexpr int64_t kExcusedOverflows = 16;
+
+}  // namespace
+
+History::History(const SentinelOptions& options)
+    : rule_(Rule::of(options)),
+      warmup_(options.warmup.value_or(rule_->usual_warmup())),
+      patience_(options.patience),
+      memory_(at::zeros({0, rule_->width()}, at::kDouble)),
+      seen_(at::zeros({0}, at::kLong)),
+      faults_(at::zeros({}, at::kLong)),
+      overflows_(at::zeros({}, at::kLong)) {
+  TORCH_CHECK_VALUE(warmup_ >= 1, "Sentinel: warmup must be at least 1, but got ", warmup_);
+  TORCH_CHECK_VALUE(patience_ >= 1, "Sentinel: patience must be at least 1, but got ", patience_);
+}
+
+void History::fit(int64_t count, at::Device device) {
+  memory_ = ops::sent(memory_.to(ops::widest_dtype(device)), device);
+  for (at::Tensor* counts : {&seen_, &faults_, &overflows_}) *counts = ops::sent(*counts, device);
+  if (const int64_t more = count - seen_.size(0); more > 0) {
+    memory_ = at::cat({memory_, memory_.new_zeros({more, rule_->width()})});
+    seen_ = at::cat({seen_, seen_.new_zeros({more})});
+  }
+}
+
+Assessment History::assess(const Readings& now, const at::Tensor& sites) const {
+  const at::Tensor seen = seen_.index_select(0, sites);
+  const at::Tensor idle = now.peak.eq(0);
+  const at::Tensor early = seen.lt(warmup_).logical_or(idle);
+  std::vector<at::Tensor> results;
+  for (const Trial& trial : rule_->trials(now, memory_.index_select(0, sites), seen)) {
+    const auto [warning, fault] = trial.levels;
+    const at::Tensor reach = trial.reach.masked_fill(trial.waits ? early : idle, math::kInfinity);
+    // NaN, which a bad loss scale makes, fails.
+    const at::Tensor distance =
+        trial.value.sub(trial.centre).abs().div(reach).nan_to_num(math::kInfinity);
+    const at::Tensor faulty = distance.gt(fault);
+    const at::Tensor span = at::where(faulty, reach.mul(fault), reach.mul(warning));
+    results.push_back(at::stack(
+        {at::where(faulty, int64_t{kFault}, distance.gt(warning).to(distance.scalar_type())),
+         at::full_like(distance, int64_t{trial.test}), distance.div(fault), trial.centre.sub(span),
+         trial.centre.add(span)}));
+  }
+  const at::Tensor all = at::stack(results);
+  const at::Tensor gravity = all.select(1, 0).add(all.select(1, 2).atan().div(2));
+  const at::Tensor worst = all.gather(0, gravity.argmax(0).expand({1, all.size(1), -1}))[0];
+  return {worst[0].to(at::kLong), worst[1].to(at::kLong), worst[2], worst[3], worst[4]};
+}
+
+at::Tensor History::excuse_overflow(const at::Tensor& level) const {
+  return level.masked_fill(
+      level.eq(int64_t{kNonfinite}).logical_and(overflows_.lt(kExcusedOverflows)),
+      int64_t{kOverflow});
+}
+
+at::Tensor History::advance(const Readings& now, const at::Tensor& sites, const at::Tensor& level) {
+  const at::Tensor each = rule_->features(now);
+  const at::Tensor passes = level.le(int64_t{kWarning});
+  const at::Tensor usable = now.peak.gt(0).logical_and(each.isfinite().all(1)).logical_and(passes);
+  // A tensor that was observed twice counts once, with its larger features.
+  const auto by_site = [&](const at::Tensor& rows) {
+    return rows.new_zeros({seen_.size(0), rows.size(1)})
+        .scatter_reduce_(0, sites.unsqueeze(1).expand_as(rows), rows, "amax");
+  };
+  const at::Tensor enters = by_site(usable.unsqueeze(1).to(each.scalar_type())).gt(0);
+  const at::Tensor features = by_site(at::where(usable.unsqueeze(1), each, 0));
+
+  // A step with no gradient, or a nonfinite one, says nothing of whether a change has lasted.
+  faults_ = faults_.add(level.eq(int64_t{kFault})).masked_fill(usable.any(), 0);
+  overflows_ = overflows_.add(1).masked_fill(
+      level.ne(int64_t{kOverflow}).logical_and(level.ne(int64_t{kNonfinite})), 0);
+  at::Tensor restarts = faults_.ge(patience_);
+  faults_ = faults_.masked_fill(restarts, 0);
+  memory_ = at::where(enters, rule_->remember(features, memory_, seen_), memory_)
+                .masked_fill(restarts, 0);
+  seen_ = seen_.add(enters.squeeze(1)).masked_fill(restarts, 0);
+  return restarts;
+}
+
+void History::save(StateDict& state, int64_t count) {
+  fit(count, seen_.device());
+  state["rule"] = tensor_of({rule_->identity()});
+  state["memory"] = memory_.cpu().to(at::kDouble);
+  state["seen"] = seen_;
+  state["streaks"] = at::stack({faults_, overflows_});
+}
+
+void History::load(const SealedState& state, int64_t count) {
+  const std::vector<std::string> rule = state.texts("rule");
+  TORCH_CHECK_VALUE(rule == std::vector{rule_->identity()},
+                    "Sentinel: state must be that of the rule ", rule_->identity(), ", but got ",
+                    c10::Join(" ", rule));
+  const at::Tensor memory = state.tensor("memory", at::kDouble, {count, rule_->width()});
+  const at::Tensor seen = state.tensor("seen", at::kLong, {count});
+  const at::Tensor streaks = state.tensor("streaks", at::kLong, {2});
+  std::tie(memory_, seen_, faults_, overflows_) = std::tuple(memory, seen, streaks[0], streaks[1]);
+}
+
+}  // namespace rlguard::monitor

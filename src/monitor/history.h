@@ -1,0 +1,44 @@
+// What a Sentinel remembers of each tensor, and what it makes of a step. Nothing here waits for a
+// device.
+#pragma once
+
+#include "monitor/rules.h"
+#include "monitor/saved_state.h"
+
+namespace rlguard::monitor {
+
+/// For each gradient, the test that it came nearest to failing, or failed by most.
+struct Assessment {
+  at::Tensor level, test;
+  at::Tensor excess;     ///< 1 at the fault level.
+  at::Tensor low, high;  ///< The range of the level below, or of kFine.
+};
+
+class History {
+ public:
+  explicit History(const SentinelOptions& options);
+
+  /// Makes room for `count` tensors on `device`.
+  void fit(int64_t count, at::Device device);
+
+  /// `sites` says which tensor each gradient belongs to.
+  Assessment assess(const Readings& now, const at::Tensor& sites) const;
+
+  /// Gives kOverflow for the kNonfinite step of a scaled loss, unless too many have come in a row.
+  at::Tensor excuse_overflow(const at::Tensor& level) const;
+
+  /// Ends a step of the given level. Says whether the history begins again.
+  at::Tensor advance(const Readings& now, const at::Tensor& sites, const at::Tensor& level);
+
+  void save(StateDict& state, int64_t count);
+  /// Changes nothing if it throws.
+  void load(const SealedState& state, int64_t count);
+
+ private:
+  std::unique_ptr<const Rule> rule_;
+  int64_t warmup_, patience_;
+  at::Tensor memory_, seen_;
+  at::Tensor faults_, overflows_;  ///< In a row.
+};
+
+}  // namespace rlguard::monitor

@@ -1,0 +1,81 @@
+#include "monitor/observations.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/where.h>
+
+#include "ops/health.h"
+
+namespace rlguard::monitor {
+
+using ops::Magnitudes;
+
+void Observations::add(const std::vector<Sighting>& sightings) {
+  if (sightings.empty()) return;
+  std::vector<at::Tensor> gradients(sightings.size());
+  std::ranges::transform(sightings, gradients.begin(), &Sighting::gradient);
+  const Magnitudes found = ops::survey(gradients);
+  sizes_.push_back(found.sizes);
+  counts_.push_back(found.counts);
+  for (const Sighting& sighting : sightings) {
+    labels_.push_back(ops::label_of("Sentinel", sighting.name, sighting.gradient, false));
+    sites_.push_back(sighting.site);
+    is_activation_.push_back(sighting.is_activation ? 1 : 0);
+    present_.resize(std::max(std::ssize(present_), sighting.site + 1));
+    present_[sighting.site] = true;
+    elements_ += sighting.gradient.numel();
+  }
+}
+
+void Observations::judge(const History& history, const at::Tensor& loss_scale) {
+  for (at::Tensor& sizes : sizes_) sizes = sizes.to(loss_scale.options());
+  for (at::Tensor& counts : counts_) counts = counts.to(loss_scale.device());
+  found_ = {at::cat(sizes_, 1), at::cat(counts_, 1)};
+  found_.sizes.slice(0, Magnitudes::kPeak, Magnitudes::kRunnerUp + 1).div_(loss_scale);
+  readings_ = {found_.sizes[Magnitudes::kPeak].abs(), found_.sizes[Magnitudes::kRunnerUp],
+               found_.norm(), found_.counts[Magnitudes::kNonzero].to(loss_scale.scalar_type())};
+  device_sites_ = ops::sent(sites_, loss_scale.device());
+  assessment_ = history.assess(readings_, device_sites_);
+}
+
+Health Observations::health() const {
+  return Health(ops::list_health(found_, elements_, [&](size_t k) { return labels_[k]; }));
+}
+
+at::Tensor Observations::record() const {
+  const at::Tensor nonfinite = found_.bad().gt(0);
+  const at::Tensor level = assessment_.level.masked_fill(nonfinite, int64_t{kNonfinite});
+  // An activation's gradient varies too much for a finite one to stop a step by itself. But it was
+  // seen in the order of the backward pass, so the first at fault shows where things went wrong.
+  const at::Tensor origin =
+      ops::sent(is_activation_, level.device()).gt(0).logical_and(level.ge(int64_t{kFault}));
+  const at::Tensor step_level =
+      level.masked_fill(origin.logical_and(nonfinite.logical_not()), int64_t{kWarning}).max();
+  const at::Tensor gravity = assessment_.excess.atan()
+                                 .div(2)
+                                 .masked_fill(nonfinite, 0)
+                                 .add(level)
+                                 .masked_fill(origin, kNonfinite + 1);
+  const at::Tensor chosen = gravity.argmax().view({1});
+
+  const at::Tensor& test = assessment_.test;
+  const at::Tensor kind = found_.counts[Magnitudes::kFirstFault];
+  const at::Tensor value =
+      at::where(test.eq(int64_t{kNormTest}).logical_or(test.eq(int64_t{kJumpTest})), readings_.norm,
+                found_.sizes[Magnitudes::kPeak])
+          .masked_fill(kind.eq(int64_t{math::kIsNan}), math::kNan)
+          .masked_fill(kind.eq(int64_t{math::kIsPosInf}), math::kInfinity)
+          .masked_fill(kind.eq(int64_t{math::kIsNegInf}), -math::kInfinity);
+  const at::Tensor zeros = level.new_zeros({}).expand_as(level);
+  static_assert(kLevel == 0 && kTest == 4 && kIndex == 5 && kValue == 7 && kVerdictLabel == 10);
+  const at::Tensor each =
+      at::stack({step_level.expand_as(level), zeros, zeros, zeros,
+                 test.masked_fill(nonfinite, int64_t{kFiniteTest}),
+                 at::where(nonfinite, found_.counts[Magnitudes::kFirstFaultIndex],
+                           found_.counts[Magnitudes::kPeakIndex]),
+                 zeros, words_of(value), words_of(assessment_.low), words_of(assessment_.high)});
+  return at::cat({each.index_select(1, chosen).view({-1}),
+                  ops::pick_label(chosen, labels_.size(), [&](size_t k) { return labels_[k]; })});
+}
+
+}  // namespace rlguard::monitor

@@ -1,0 +1,43 @@
+// The gradients that were scanned during one step, and the one that a verdict names.
+#pragma once
+
+#include "monitor/history.h"
+#include "ops/tensor_list.h"
+
+namespace rlguard::monitor {
+
+struct Sighting {
+  int64_t site;
+  std::string name;
+  at::Tensor gradient;  ///< Dense.
+  bool is_activation;
+};
+
+class Observations {
+ public:
+  void add(const std::vector<Sighting>& sightings);
+  bool has(int64_t site) const { return site < std::ssize(present_) && present_[site]; }
+
+  /// There must be at least one. They are gathered on the device of `loss_scale`.
+  void judge(const History& history, const at::Tensor& loss_scale);
+
+  const Readings& readings() const { return readings_; }
+  const at::Tensor& sites() const { return device_sites_; }
+  Health health() const;
+  /// This rank's verdict, with zeros for the step and the rank.
+  at::Tensor record() const;
+
+ private:
+  std::vector<at::Tensor> sizes_, counts_;
+  std::vector<kernels::Label> labels_;
+  std::vector<int64_t> sites_, is_activation_;
+  std::vector<bool> present_;
+  int64_t elements_ = 0;
+
+  ops::Magnitudes found_;
+  Readings readings_;
+  at::Tensor device_sites_;
+  Assessment assessment_;
+};
+
+}  // namespace rlguard::monitor

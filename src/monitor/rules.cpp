@@ -1,0 +1,178 @@
+#include "monitor/rules.h"
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/pow.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <cmath>
+
+namespace rlguard::monitor {
+namespace {
+
+using Levels = std::pair<double, double>;
+
+Levels checked(const char* name, Levels levels) {
+  TORCH_CHECK_VALUE(
+      levels.first > 0 && levels.first <= levels.second && std::isfinite(levels.second),
+      "Sentinel: ", name, " must be finite, with 0 < warning <= fault, but got ", levels.first,
+      " and ", levels.second);
+  return levels;
+}
+
+/// Compares the peak with the runner-up (the gap), with the root mean square of the other nonzero
+/// elements (the crest), and with earlier peaks. The first two do not depend on the gradient's
+/// scale. Each may pass its record in the window by a margin; docs/sentinel.md says how those were
+/// chosen.
+class Shape final : public Rule {
+ public:
+  explicit Shape(const SentinelOptions& options)
+      : levels_(checked("levels", options.levels.value_or(Levels{0.8, 1}))),
+        window_(options.window) {
+    TORCH_CHECK_VALUE(window_ >= kBlocks, "Sentinel: window must be at least ", kBlocks,
+                      ", but got ", window_);
+  }
+
+  std::string identity() const override { return c10::str("'shape' with a window of ", window_); }
+  int64_t width() const override { return kFeatures * kBlocks; }
+  int64_t usual_warmup() const override { return 32; }
+
+  std::vector<Trial> trials(const Readings& now, const at::Tensor& memory,
+                            const at::Tensor& seen) const override {
+    const at::Tensor records = memory.view({-1, kFeatures, kBlocks}).amax(2).t();
+    // A record of few steps is soon broken, and so is the shape of a few elements.
+    const at::Tensor slack = seen.clamp(1, window_).to(memory.scalar_type()).rsqrt().mul(8).add(1);
+    const at::Tensor shape_slack = now.nonzero.reciprocal().mul(8).pow(4).add(1).mul(slack);
+    const auto trial = [&](Test test, const at::Tensor& reach, const at::Tensor& applies) {
+      return Trial{test, now.peak, at::zeros_like(now.peak),
+                   at::where(applies, reach, math::kInfinity), levels_};
+    };
+    const at::Tensor has_shape = now.runner_up.gt(0).logical_and(records[0].gt(0));
+    return {
+        trial(kGapTest,
+              records[0].mul(shape_slack).mul(kGapMargin).clamp_min(kUsualGap).mul(now.runner_up),
+              has_shape),
+        trial(kCrestTest, records[1].mul(shape_slack).mul(kCrestMargin).mul(rest_of(now)),
+              has_shape),
+        trial(kPeakTest, records[2].mul(slack).mul(kPeakMargin), records[2].gt(0))};
+  }
+
+  at::Tensor features(const Readings& now) const override {
+    const auto over = [&](const at::Tensor& other) {
+      return at::where(now.runner_up.gt(0), now.peak.div(other), 0);
+    };
+    return at::stack({over(now.runner_up), over(rest_of(now)), now.peak}, 1);
+  }
+
+  /// The window is a ring of blocks, each with the records of its steps.
+  at::Tensor remember(const at::Tensor& features, const at::Tensor& memory,
+                      const at::Tensor& seen) const override {
+    const int64_t length = (window_ - 1) / kBlocks + 1;
+    const at::Tensor count = seen.view({-1, 1, 1});
+    const at::Tensor current =
+        at::arange(kBlocks, seen.options()).eq(count.floor_divide(length).remainder(kBlocks));
+    const at::Tensor blocks = memory.view({-1, kFeatures, kBlocks});
+    const at::Tensor raised =
+        blocks.masked_fill(count.remainder(length).eq(0), 0).maximum(features.unsqueeze(2));
+    return at::where(current, raised, blocks).view_as(memory);
+  }
+
+ private:
+  static constexpr int64_t kFeatures = 3, kBlocks = 16;
+  static constexpr double kUsualGap = 3.9, kGapMargin = 1.35, kCrestMargin = 2.25, kPeakMargin = 8;
+
+  /// Under a very high peak the subtraction is all rounding, so the runner-up, a bound, stands in.
+  static at::Tensor rest_of(const Readings& now) {
+    const at::Tensor energy = now.norm.div(now.peak).square().sub(1);
+    return at::where(energy.gt(1e-4), energy.div(now.nonzero.sub(1)).sqrt().mul(now.peak),
+                     now.runner_up);
+  }
+
+  Levels levels_;
+  int64_t window_;
+};
+
+/// torch_npu's version 3: the squared peak against its moving average. All of it is done in square
+/// roots, so nothing overflows.
+class NpuPeak final : public Rule {
+ public:
+  explicit NpuPeak(const SentinelOptions& options)
+      : levels_(checked("levels", options.levels.value_or(Levels{1e4, 1e6}))) {}
+
+  std::string identity() const override { return "'npu_peak'"; }
+  int64_t width() const override { return 1; }
+  int64_t usual_warmup() const override { return 1; }
+
+  std::vector<Trial> trials(const Readings& now, const at::Tensor& memory,
+                            const at::Tensor& seen) const override {
+    const at::Tensor weight =
+        at::pow(kDecay, seen.clamp_min(1).to(memory.scalar_type())).neg().add(1);
+    return {{kAverageTest,
+             now.peak,
+             at::zeros_like(now.peak),
+             memory.select(1, 0).div(weight.sqrt()),
+             {std::sqrt(levels_.first), std::sqrt(levels_.second)}}};
+  }
+
+  at::Tensor features(const Readings& now) const override { return now.peak.unsqueeze(1); }
+
+  at::Tensor remember(const at::Tensor& features, const at::Tensor& memory,
+                      const at::Tensor& seen) const override {
+    return at::where(seen.unsqueeze(1).eq(0), features,
+                     memory.mul(std::sqrt(kDecay)).hypot(features.mul(std::sqrt(1 - kDecay))));
+  }
+
+ private:
+  static constexpr double kDecay = 0.99;
+  Levels levels_;
+};
+
+/// torch_npu's version 2: the norm against fixed bounds, and its jump against its range so far.
+/// Memory: the last norm, the least and the greatest.
+class NpuNorm final : public Rule {
+ public:
+  explicit NpuNorm(const SentinelOptions& options)
+      : levels_(checked("levels", options.levels.value_or(Levels{1e4, 1e6}))),
+        jump_levels_(checked("jump_levels", options.jump_levels)) {}
+
+  std::string identity() const override { return "'npu_norm'"; }
+  int64_t width() const override { return 3; }
+  int64_t usual_warmup() const override { return 100; }
+
+  std::vector<Trial> trials(const Readings& now, const at::Tensor& memory,
+                            const at::Tensor& /*seen*/) const override {
+    const at::Tensor range = memory.select(1, 2).sub(memory.select(1, 1));
+    return {
+        {kNormTest, now.norm, at::zeros_like(now.norm), at::ones_like(now.norm), levels_, false},
+        {kJumpTest, now.norm, memory.select(1, 0), range.masked_fill(range.eq(0), math::kInfinity),
+         jump_levels_}};
+  }
+
+  at::Tensor features(const Readings& now) const override { return now.norm.unsqueeze(1); }
+
+  at::Tensor remember(const at::Tensor& features, const at::Tensor& memory,
+                      const at::Tensor& seen) const override {
+    const at::Tensor norm = features.select(1, 0);
+    return at::stack({norm, at::where(seen.eq(0), norm, norm.minimum(memory.select(1, 1))),
+                      norm.maximum(memory.select(1, 2))},
+                     1);
+  }
+
+ private:
+  Levels levels_, jump_levels_;
+};
+
+}  // namespace
+
+std::unique_ptr<const Rule> Rule::of(const SentinelOptions& options) {
+  if (options.rule == "shape") return std::make_unique<Shape>(options);
+  if (options.rule == "npu_peak") return std::make_unique<NpuPeak>(options);
+  TORCH_CHECK_VALUE(options.rule == "npu_norm",
+                    "Sentinel: rule must be one of 'shape', 'npu_peak', 'npu_norm', but got '",
+                    options.rule, "'");
+  return std::make_unique<NpuNorm>(options);
+}
+
+}  // namespace rlguard::monitor

@@ -1,0 +1,156 @@
+// The scan of a list of tensors, and the clipping that stands on it.
+#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/where.h>
+#include <fmt/format.h>
+
+#include "ops/health.h"
+#include "ops/operator.h"
+#include "ops/scan_format.h"
+#include "ops/tensor_list.h"
+
+namespace rlguard::ops {
+namespace {
+
+/// The norm `peak * sqrt(energy)`, in parts that cannot overflow.
+struct Norm {
+  at::Tensor peak, energy;
+
+  /// Of all the elements of `parts`, which have one dimension.
+  static Norm of(const Norm& parts) {
+    const at::Tensor peak = parts.peak.abs().max();
+    const at::Tensor ratios = at::where(peak.gt(0), parts.peak.div(peak), 0);
+    return {peak, parts.energy.mul(ratios.square()).sum()};
+  }
+
+  at::Tensor value() const { return peak.abs().mul(energy.sqrt()); }
+};
+
+class ListScan {
+ public:
+  /// `element` is how a tensor without a name is called, with a place for its number.
+  ListScan(const Call& call, const char* name, const char* element)
+      : call_(call),
+        guard_(call.guard()),
+        element_(element),
+        tensors_(call[name].toTensorVector()) {
+    if (tensors_.empty()) call.refuse(name, "hold a tensor", "an empty list");
+    if (!call["names"].isNone() && call["names"].toListRef().size() != tensors_.size()) {
+      call.refuse("names", fmt::format("name each of the {} tensors", tensors_.size()),
+                  fmt::format("{} names", call["names"].toListRef().size()));
+    }
+    for (size_t k = 0; k < tensors_.size(); ++k) {
+      check_type(guard_.operation, name_of(k), Kinds::kFloating, tensors_[k]);
+    }
+  }
+
+  const Tensors& tensors() const { return tensors_; }
+
+  std::string name_of(size_t k) const {
+    const c10::IValue& names = call_["names"];
+    return names.isNone() ? fmt::format(fmt::runtime(element_), k)
+                          : names.toListRef()[k].toStringRef();
+  }
+
+  at::Tensor health(const Magnitudes& found) const {
+    int64_t elements = 0;
+    for (const at::Tensor& tensor : tensors_) elements += tensor.numel();
+    return list_health(found, elements, [&](size_t k) {
+      return label_of(guard_.operation, name_of(k), tensors_[k], guard_.raises);
+    });
+  }
+
+ private:
+  const Call& call_;
+  Guard guard_;
+  const char* element_;
+  Tensors tensors_;
+};
+
+Tensors scan_tensors(const Call& call) {
+  const ListScan scan(call, "tensors", "tensors[{}]");
+  const at::Tensor& first = scan.tensors()[0];
+  const at::ScalarType dtype = widest_dtype(first.device());
+  if (first.is_meta()) {
+    const int64_t count = std::ssize(scan.tensors());
+    return {new_tensor(first, {kScanSizes, count}, dtype),
+            new_tensor(first, {Magnitudes::kCounts, count}, at::kLong),
+            new_tensor(first, {}, dtype), new_tensor(first, {kernels::kHealthWords}, at::kLong)};
+  }
+  const Magnitudes found = survey(scan.tensors());
+  const Norm each{found.sizes[Magnitudes::kPeak], found.sizes[Magnitudes::kEnergy]};
+  const at::Tensor total = Norm::of(each).value();
+  const at::Tensor health = scan.health(found);
+  health[kernels::kSaturated].copy_(total.isinf());
+  raise_if_asked(call.guard(), health);
+  return {at::stack({each.peak, found.sizes[Magnitudes::kRunnerUp],
+                     found.norm().clamp_max(largest_of(dtype))}),
+          found.counts.contiguous(), total.clamp_max(largest_of(dtype)), health};
+}
+
+/// Leaves out the tensors that another rank counts.
+Norm own_parts(const Call& call, const Magnitudes& found) {
+  Norm parts{found.sizes[Magnitudes::kPeak], found.sizes[Magnitudes::kEnergy]};
+  if (call["copies"].isNone()) return parts;
+  const std::vector<int64_t> copies = call["copies"].toIntVector();
+  return {parts.peak.index_fill(0, sent(copies, parts.peak.device()), 0), parts.energy};
+}
+
+/// One collective merges the norms and the healths.
+void join_ranks(const Group& group, Norm& norm, at::Tensor& health) {
+  if (!group.name().has_value()) return;
+  const at::Tensor own = at::stack({norm.peak, norm.energy}).to(at::kDouble).view(at::kLong);
+  const at::Tensor all = group.gather(at::cat({own, health}));
+  const at::Tensor norms = all.slice(1, 0, 2).view(at::kDouble);
+  norm = Norm::of({norms.select(1, 0), norms.select(1, 1)});
+  health = merge_ranks_healths(all.slice(1, 2));
+}
+
+Tensors clip_grad_norm(const Call& call) {
+  const ListScan scan(call, "gradients", "parameters[{}].grad");
+  const Tensors& gradients = scan.tensors();
+  const double limit = call.number("max_norm", kNonNegative);
+  bool float64 = false;
+  for (size_t k = 0; k < gradients.size(); ++k) {
+    float64 = float64 || gradients[k].scalar_type() == at::kDouble;
+    if (!gradients[k].is_contiguous_or_false())
+      call.check_writable({gradients[k], scan.name_of(k).c_str()});
+  }
+  for (const int64_t k :
+       call["copies"].isNone() ? std::vector<int64_t>() : call["copies"].toIntVector()) {
+    if (k < 0 || k >= std::ssize(gradients))
+      call.refuse("copies", fmt::format("be indices of the {} gradients", gradients.size()),
+                  std::to_string(k));
+  }
+  const at::ScalarType dtype = float64 ? at::kDouble : at::kFloat;
+  if (gradients[0].is_meta())
+    return {new_tensor(gradients[0], {}, dtype),
+            new_tensor(gradients[0], {kernels::kHealthWords}, at::kLong)};
+
+  const Magnitudes found = survey(gradients);
+  Norm norm = Norm::of(own_parts(call, found));
+  at::Tensor health = scan.health(found);
+  join_ranks(call.group(), norm, health);
+  raise_if_asked(call.guard(), health);
+
+  const at::Tensor good = health[kernels::kBad].eq(0);
+  const at::Tensor value = norm.value();
+  const at::Tensor root = norm.energy.rsqrt().mul(limit).sqrt().div(norm.peak.sqrt());
+  rescale(gradients, at::where(good.logical_and(value.gt(limit)), root.clamp_max(1), 1));
+  health[kernels::kSaturated].copy_(good.logical_and(value.gt(largest_of(dtype))));
+  return {at::where(good, value.clamp_max(largest_of(dtype)), math::kNan).to(dtype), health};
+}
+
+}  // namespace
+
+Operators gradient_operators() {
+  const std::string options = "*, str[]? names=None, str on_nonfinite='skip'";
+  return {{"scan_tensors", "Tensor[] tensors, " + options,
+           "(Tensor sizes, Tensor counts, Tensor total_norm, Tensor health)", scan_tensors},
+          {"clip_grad_norm_",
+           "Tensor(a!)[] gradients, float max_norm, " + options + group_argument() +
+               ", int[]? copies=None",
+           kReducedResult, clip_grad_norm}};
+}
+
+}  // namespace rlguard::ops

@@ -1,0 +1,28 @@
+// Merges several results across ranks with one collective.
+#pragma once
+
+#include <vector>
+
+#include "rlguard/group.h"
+
+namespace rlguard::ops {
+
+struct MergeItem {
+  /// The Python package names them in this order.
+  enum Kind : uint8_t {
+    kHealth,
+    kStats,    ///< count, mean, std, var, sum, min, max.
+    kRunning,  ///< count, mean, var.
+    kMeans,    ///< count, and then the means.
+    kSum,
+  };
+
+  Kind kind;
+  std::vector<at::Tensor> tensors;  ///< An undefined health has seen nothing.
+  double correction = 0;
+};
+
+/// Replaces the tensors by new ones, of the same dtypes and on the same devices.
+void merge_across(std::vector<MergeItem>& items, const Group& group);
+
+}  // namespace rlguard::ops
