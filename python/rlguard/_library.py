@@ -3,31 +3,25 @@
 from __future__ import annotations
 
 import numbers
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
+
+from rlguard import _build
 
 
 class NonFiniteError(FloatingPointError):
     """Raised under ``on_nonfinite="raise"``. The message names the argument and the index."""
 
 
-def _load() -> None:
-    installed = Path(__file__).parent / "lib" / "librlguard.so"
-    path = Path(os.environ.get("RLGUARD_LIBRARY", installed))
-    if not path.exists():
-        raise ImportError(
-            f"rlguard: {path} does not exist. Install the package with "
-            "`pip install --no-build-isolation .`, or point RLGUARD_LIBRARY at a built library."
-        )
-    torch.ops.load_library(str(path))  # type: ignore[no-untyped-call]
+class FaultError(NonFiniteError, RuntimeError):
+    """Raised by a :class:`Sentinel` or a :class:`Monitor` that stops a run."""
 
 
-_load()
+_build.load()
 ops: Any = torch.ops.rlguard
+classes: Any = torch.classes.rlguard
 
 _PYTHON_TYPES: dict[str, tuple[type, str]] = {
     "Tensor": (torch.Tensor, "a tensor"),

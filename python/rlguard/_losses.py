@@ -20,7 +20,8 @@ from rlguard._results import Loss, OnNonfinite
 def _loss(
     operation: str, *args: Tensor | None, denominator: float | Tensor | None, **options: Any
 ) -> Loss:
-    options |= numbers_or_tensors(denominator=denominator)
+    if denominator is not None:
+        options |= numbers_or_tensors(denominator=denominator)
     per_token = options["reduction"] == "none"
     op = getattr(ops, operation).default
     value, valid, metrics, health, *_ = call_packed(

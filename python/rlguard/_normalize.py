@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor
@@ -10,6 +10,10 @@ from torch import Tensor
 from rlguard._library import call, ops
 from rlguard._packing import call_packed
 from rlguard._results import Guarded, OnNonfinite, guarded
+from rlguard._shards import group_name
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 def l2_normalize(
@@ -51,8 +55,12 @@ def whiten(
     center: bool = True,
     on_nonfinite: OnNonfinite = "skip",
     offsets: Tensor | None = None,
+    group: ProcessGroup | None = None,
 ) -> Guarded:
-    """``(x - mean) / sqrt(var + eps)``; ``center=False`` adds the mean back. Differentiable."""
+    """``(x - mean) / sqrt(var + eps)``; ``center=False`` adds the mean back. Differentiable.
+
+    With a ``group``, the mean and variance are those of all its ranks.
+    """
     options = {"dim": dim, "eps": eps, "correction": correction, "center": center}
     return guarded(
         call_packed(
@@ -63,6 +71,7 @@ def whiten(
             **options,
             on_nonfinite=on_nonfinite,
             offsets=offsets,
+            group=group_name("whiten", group),
         )
     )
 

@@ -42,6 +42,7 @@ class Stats:
     min: Tensor
     max: Tensor
     health: Health
+    correction: float = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +108,22 @@ class Sampled:
     value: Tensor
     log_prob: Tensor
     valid: Tensor
+    health: Health
+
+
+@dataclass(frozen=True, eq=False)
+class TensorScan:
+    """One value for each tensor, but for the last two fields. Sizes are of the finite elements."""
+
+    peak: Tensor  # The largest magnitude...
+    peak_index: Tensor  # ... its first row-major index...
+    runner_up: Tensor  # ... and the largest among the other elements.
+    norm: Tensor
+    nonzero: Tensor
+    nan: Tensor
+    pos_inf: Tensor
+    neg_inf: Tensor
+    total_norm: Tensor
     health: Health
 
 

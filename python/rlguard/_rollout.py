@@ -1,9 +1,12 @@
-"""The gap between the trainer's log-probs and the rollout engine's. Nothing has a gradient."""
+"""The gap between the trainer's log-probs and the rollout engine's. Nothing has a gradient.
+
+With a ``group``, the metrics and the batch normalisation are those of all its ranks.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
 
@@ -12,6 +15,10 @@ from rlguard._library import ops
 from rlguard._metrics import named
 from rlguard._packing import call_packed
 from rlguard._results import OnNonfinite, RolloutCorrection, RolloutMetrics
+from rlguard._shards import group_name
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 _NO_LOW_BOUND = -1.0
 
@@ -50,6 +57,7 @@ def rollout_correction(
     clamp: float = 20.0,
     on_nonfinite: OnNonfinite = "skip",
     offsets: Tensor | None = None,
+    group: ProcessGroup | None = None,
 ) -> RolloutCorrection:
     """Truncated importance weights, the mask to train on, and the weights' metrics.
 
@@ -74,6 +82,7 @@ def rollout_correction(
         clamp=clamp,
         on_nonfinite=on_nonfinite,
         offsets=offsets,
+        group=group_name("rollout_correction", group),
     )
     chosen = {"band": band is not None, "reject": len(rules) > 0, "veto": veto is not None}
     metrics = named("rollout_correction", values, normalize=normalize, **chosen)
@@ -89,6 +98,7 @@ def rollout_metrics(
     clamp: float = 20.0,
     on_nonfinite: OnNonfinite = "skip",
     offsets: Tensor | None = None,
+    group: ProcessGroup | None = None,
 ) -> RolloutMetrics:
     """Every drift metric, under verl's names, from one read of the data."""
     values, health = call_packed(
@@ -101,5 +111,6 @@ def rollout_metrics(
         clamp=clamp,
         on_nonfinite=on_nonfinite,
         offsets=offsets,
+        group=group_name("rollout_metrics", group),
     )
     return RolloutMetrics(named("rollout_metrics", values, veto=veto is not None), Health(health))

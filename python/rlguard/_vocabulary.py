@@ -6,7 +6,7 @@ entry for each row. A skipped row's result is NaN, and a masked row's is 0.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,6 +14,10 @@ from torch import Tensor
 from rlguard._health import Health
 from rlguard._library import call, numbers_or_tensors, ops
 from rlguard._results import Guarded, OnNonfinite, Sampled, TokenLogProbs
+from rlguard._shards import group_name
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 def _score(
@@ -35,11 +39,17 @@ def token_log_probs(
     entropy: bool = True,
     inplace_backward: bool = False,
     on_nonfinite: OnNonfinite = "skip",
+    group: ProcessGroup | None = None,
+    shard: tuple[int, int] | None = None,
 ) -> TokenLogProbs:
     """The log-prob of each row's token, and the row's entropy, from one read of the logits.
 
     A token that is out of range or banned is bad. A greedy row (temperature <= 0) is scored at 1.
     With ``inplace_backward``, the backward pass writes the gradient over the logits.
+
+    With a ``group``, each rank holds a part of every row's logits, and all get the whole row's
+    results. ``shard`` is this rank's first token and the size of the vocabulary; by default the
+    parts are equal.
     """
     return _score(
         ops.token_log_probs.default,
@@ -51,6 +61,8 @@ def token_log_probs(
         entropy=entropy,
         inplace_backward=inplace_backward,
         on_nonfinite=on_nonfinite,
+        group=group_name("token_log_probs", group),
+        shard=list(shard) if isinstance(shard, tuple) else shard,
     )
 
 

@@ -83,6 +83,9 @@ def test_every_public_operator_is_in_the_table():
         change_state(batch)
         for call in CALLS:
             call.run(batch)
+        # These take lists; test_gradients.py puts them through the same machinery.
+        rlguard.scan_tensors(batch.x)
+        rlguard.clip_grad_norm_(batch.x, 1.0)
     names = torch._C._dispatch_get_all_op_names()
     public = {n.split(".")[0] for n in names if n.startswith("rlguard::") and n[9] != "_"}
     assert {op._schema.name for op, _, _ in recorder.seen} == public

@@ -1,0 +1,49 @@
+"""``python -m rlguard check``: known-answer tests on this node's CPU and GPUs."""
+
+from __future__ import annotations
+
+import argparse
+import platform
+import sys
+
+import torch
+
+from rlguard import _build
+from rlguard._known_answers import CHECKS, mismatch
+from rlguard._library import ops
+
+
+def _devices() -> list[tuple[torch.device, str]]:
+    threads = torch.get_num_threads()
+    devices = [
+        (torch.device("cpu"), f"{platform.machine()}, {threads} thread{'s' * (threads > 1)}")
+    ]
+    for index in range(torch.cuda.device_count()):
+        devices.append((torch.device("cuda", index), torch.cuda.get_device_name(index)))
+    return devices
+
+
+def _check(device: torch.device, about: str) -> bool:
+    failures = [
+        f"  {name}: {why}" for name, check in CHECKS.items() if (why := mismatch(check, device))
+    ]
+    kernels = ops._build_backend_of.default(torch.empty(0, device=device))
+    outcome = f"{len(CHECKS) - len(failures)} of {len(CHECKS)} checks passed"
+    print(f"{device} ({about}), {kernels} kernels: {outcome}", *failures, sep="\n", flush=True)
+    return not failures
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Gives the exit status: 0 if every answer was right."""
+    parser = argparse.ArgumentParser(prog="python -m rlguard", description=__doc__)
+    parser.add_argument("command", choices=["check"])
+    parser.parse_args(arguments)
+    print(f"rlguard in {_build.LIBRARY}, on torch {torch.__version__}")
+    print("built with", "; ".join(f"{k}: {v or 'none'}" for k, v in _build.description().items()))
+    passed = [_check(device, about) for device, about in _devices()]
+    print("ok" if all(passed) else "FAILED: this node computes wrong answers, or cannot compute")
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

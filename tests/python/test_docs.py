@@ -1,0 +1,75 @@
+"""The docs' Python runs, their links lead somewhere, and all that is public is in them."""
+
+import inspect
+import re
+
+import pytest
+import snippets
+import torch
+import torch.distributed as dist
+from parity import import_peer
+
+import rlguard
+
+pytestmark = pytest.mark.filterwarnings("ignore::rlguard.FaultWarning")
+
+
+@pytest.fixture
+def one_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def trainers_variables(page):
+    """What a snippet takes for granted."""
+    model, weights = torch.nn.Linear(5, 3), torch.randn(9, requires_grad=True)
+    length = 7 if page.name == "vocabulary.md" else 6
+    return {
+        "torch": torch,
+        "rlguard": rlguard,
+        "model": model,
+        "optimizer": torch.optim.Adam(model.parameters()),
+        "inputs": torch.randn(4, 5),
+        "weights": weights,
+        "direction": torch.randn(9),
+        "logits": torch.randn(8, length, 9) * weights,
+        "input_ids": torch.randint(9, (8, 7)),
+        "tokens": torch.randint(9, (8, 6)),
+        "log_probs": torch.randn(8, 6, requires_grad=True),
+        "old_log_probs": torch.randn(8, 6),
+        "rollout_log_probs": torch.randn(8, 6),
+        "advantages": torch.randn(8, 6),
+        "rewards": torch.rand(8),
+        "mask": torch.rand(8, 6) < 0.8,
+    }
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in snippets.PAGES if snippets.blocks(page, "python")],
+    ids=lambda page: page.name,
+)
+def test_the_python_of_a_page_runs(page, one_rank, tmp_path, capsys):
+    variables = trainers_variables(page) | {"folder": tmp_path}
+    for code in snippets.blocks(page, "python"):
+        if "rlguard.trl" in code:
+            import_peer("trl")
+        exec(code, variables)
+    assert page.name != "python.md" or capsys.readouterr().out == snippets.marked("output: step.py")
+    assert all(p.isfinite().all() for p in variables["model"].parameters())
+
+
+@pytest.mark.parametrize("page", snippets.PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_every_call_has_a_docstring_and_is_in_the_docs():
+    text = "".join(page.read_text() for page in snippets.PAGES)
+    for name in rlguard.__all__:
+        public = getattr(rlguard, name)
+        assert inspect.getdoc(public), name
+        assert inspect.isclass(public) or name in text, name

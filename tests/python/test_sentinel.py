@@ -1,0 +1,332 @@
+"""The Sentinel's rules, modes and hooks."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import rlguard
+
+RULES = ["shape", "npu_peak", "npu_norm"]
+
+
+class Run:
+    """Parameters whose gradients are drawn at random."""
+
+    def __init__(self, device="cpu", dtype=torch.float32, steps=120, **options):
+        self.model = nn.Linear(40, 30, device=device, dtype=dtype)
+        self.sentinel = rlguard.Sentinel(self.model.named_parameters(), **options)
+        assert all(self.step().ok for _ in range(steps))
+
+    def draw(self, scale=1.0):
+        for parameter in self.model.parameters():
+            parameter.grad = torch.randn_like(parameter) * scale
+
+    def step(self, scale=1.0, spike=None, loss_scale=None):
+        self.draw(scale)
+        if spike is not None:
+            self.model.weight.grad[3, 17] = spike
+        return self.sentinel.check(loss_scale)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_an_element_at_four_times_the_peak_is_named(dtype, device):
+    run = Run(device, dtype)
+    run.draw()
+    peak = run.model.weight.grad.abs().max().item()
+    run.model.weight.grad[3, 17] = -4 * peak
+    verdict = run.sentinel.check()
+    cause = verdict.cause
+    assert not verdict.ok
+    assert (cause.level, cause.tensor, cause.index) == ("fault", "weight.grad", 137)
+    assert (cause.value, cause.step, cause.rank) == (-4 * peak, 120, 0)
+    assert peak < cause.high == -cause.low < 4 * peak
+    assert str(verdict).startswith("Sentinel: fault at step 120: weight.grad[3, 17] is -")
+    assert run.step().cause is None
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_a_nonfinite_value_is_a_fault_from_the_first_step(rule, value, device):
+    verdict = Run(device, steps=0, rule=rule).step(spike=value)
+    assert str(verdict) == f"Sentinel: fault at step 0: weight.grad[3, 17] is {value}"
+    assert verdict.health.bad == 1
+
+
+def test_each_test_of_the_default_rule_has_its_own_prey():
+    run = Run()
+    assert run.step(scale=1e-6, spike=1e-4).cause.test == "gap"
+    run.draw()
+    run.model.weight.grad[0, :2] = 30
+    assert run.sentinel.check().cause.test == "crest"
+    assert run.step(scale=1e3).cause.test == "peak"
+
+
+def test_the_range_under_a_huge_value_is_that_of_the_other_elements():
+    run = Run()
+    assert all(4 < run.step(spike=spike).cause.high < 25 for spike in (1e2, 1e4, 1e6, 1e30))
+
+
+def test_a_warning_lets_the_step_pass(caplog):
+    run = Run(levels=(0.5, 1))
+    run.model.weight.grad[3, 17] = 3 * run.model.weight.grad.abs().max()
+    verdict = run.sentinel.check()
+    assert (bool(verdict.ok), bool(verdict.warning), float(verdict.found_inf)) == (True, True, 0)
+    assert "warning at step 120" in caplog.messages[-1]
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("spike", [1e30, math.nan])
+def test_faults_never_enter_the_history(rule, spike):
+    run = Run(rule=rule)
+    before = run.sentinel.state_dict()
+    assert not any(run.step(spike=spike).ok for _ in range(5))
+    assert run.sentinel.state_dict()["memory"].equal(before["memory"])
+    assert run.step().ok
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_quiet_gradients_raise_no_alarm(rule):
+    run = Run(rule=rule, mode="raise", window=64)
+    for _ in range(200):
+        assert run.step(scale=0).cause is None
+    run.model.zero_grad()
+    assert run.sentinel.check().cause is None
+    assert run.step().cause is None
+
+
+def test_tiny_gradients_between_real_ones_raise_no_alarm():
+    run = Run(mode="raise")
+    assert all(run.step(1e-8 if step % 300 else 1).ok for step in range(1, 601))
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_embedding_gradients_raise_no_alarm(sparse):
+    table = nn.Embedding(5000, 32, sparse=sparse)
+    sentinel = rlguard.Sentinel(table, mode="raise")
+    for count in [2000] * 60 + [1, 2000, 3, 1, 500]:
+        table.zero_grad()
+        table(torch.randint(5000, (count,))).backward(torch.randn(count, 32))
+        assert sentinel.check().cause is None
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_loss_scale_changes_raise_no_alarm(rule, device):
+    run = Run(device, rule=rule, mode="raise")
+    for scale in (2.0**24, torch.tensor(2.0**-8, device=device), 2.0**30):
+        assert run.step(scale, loss_scale=scale).cause is None
+    with pytest.raises(rlguard.FaultError, match=r"1e\+09|norm"):
+        run.step(1024, spike=1024e9, loss_scale=1024)
+
+
+def test_an_overflow_of_a_scaled_loss_is_excused_until_it_lasts():
+    run = Run(steps=0, mode="raise")
+    for _ in range(16):
+        verdict = run.step(spike=math.inf, loss_scale=8.0)
+        assert (bool(verdict.ok), verdict.cause.level) == (False, "overflow")
+    with pytest.raises(rlguard.FaultError):
+        run.step(spike=math.inf, loss_scale=8.0)
+
+
+@pytest.mark.parametrize("rule", ["shape", "npu_peak"])
+def test_a_lasting_change_of_scale_becomes_the_baseline(rule):
+    run = Run(rule=rule, patience=4)
+    verdicts = [run.step(0 if step == 1 else 1e5) for step in range(60)]
+    assert [step for step, verdict in enumerate(verdicts) if not verdict.ok] == [0, 2, 3, 4]
+    assert str(verdicts[4]).endswith("it is the new baseline")
+    assert not run.step(1e5, spike=1e10).ok
+
+
+def test_the_window_forgets_a_scale_that_has_gone():
+    run = Run(window=64)
+    assert all(run.step(1e-4).ok for _ in range(64))
+    assert run.step().cause.test == "peak"
+
+
+def test_npu_peak_follows_its_published_rule():
+    run = Run(rule="npu_peak", steps=0)
+    average = None
+    for _ in range(50):
+        run.step()
+        square = run.model.weight.grad.abs().max().item() ** 2
+        average = square if average is None else 0.99 * average + 0.01 * square
+    limit = math.sqrt(1e6 * average / (1 - 0.99**50))
+    assert run.step(spike=1.01 * limit).cause.high == pytest.approx(limit)
+    assert run.step(spike=0.11 * limit).cause.level == "warning"
+
+
+def test_npu_norm_follows_its_published_rule():
+    assert Run(rule="npu_norm", steps=0).step(spike=2e4).cause.level == "warning"
+    assert Run(rule="npu_norm", steps=0).step(spike=2e6).cause.level == "fault"
+    run = Run(rule="npu_norm", steps=0)
+    norms = []
+    for step in range(100):
+        assert run.step(1e-3, spike=0.5 if step == 5 else None).cause is None
+        norms.append(run.model.weight.grad.norm().item())
+    cause = run.step(1e-3, spike=9e4).cause
+    assert (cause.level, cause.test) == ("fault", "jump")
+    assert cause.high == pytest.approx(norms[-1] + 1e5 * (max(norms) - min(norms)), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("mode", "ok", "zeroed", "reports"),
+    [("off", True, False, 0), ("log", False, False, 1), ("skip", False, True, 1)],
+)
+def test_modes_that_go_on(mode, ok, zeroed, reports, caplog, device):
+    run = Run(device, steps=2, mode=mode)
+    assert run.model.bias.grad.any()
+    assert run.step(spike=math.nan).ok == ok
+    run.sentinel.flush()
+    assert all(p.grad.eq(0).all() == zeroed for p in run.model.parameters())
+    assert len(caplog.messages) == reports
+
+
+@pytest.mark.parametrize(("mode", "reports"), [("raise", 0), ("debug", 40)])
+def test_modes_that_raise(mode, reports, caplog, device):
+    run = Run(device, steps=40, mode=mode)
+    with pytest.raises(rlguard.FaultError, match="fault at step 40"):
+        run.step(spike=1e9)
+    assert len(caplog.messages) == reports
+    assert all("within the range" in message for message in caplog.messages)
+
+
+def test_the_environment_sets_a_mode_that_the_code_does_not(monkeypatch):
+    monkeypatch.delenv("RLGUARD_SENTINEL", raising=False)
+    assert Run(steps=0).sentinel.mode == "log"
+    monkeypatch.setenv("RLGUARD_SENTINEL", "skip")
+    assert Run(steps=0).sentinel.mode == "skip"
+    assert Run(steps=0, mode="log").sentinel.mode == "log"
+    monkeypatch.setenv("RLGUARD_SENTINEL", "2")
+    with pytest.raises(ValueError, match=r"RLGUARD_SENTINEL must be one of .*, but got '2'"):
+        Run()
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"mode": "loud"}, ValueError, "mode must be one of"),
+        ({"mode": 1}, TypeError, "mode must be a string"),
+        ({"rule": "z"}, ValueError, "rule must be one of"),
+        ({"levels": (2, 1)}, ValueError, "0 < warning <= fault"),
+        ({"levels": 2}, TypeError, "pair"),
+        ({"window": 3}, ValueError, "window must be at least 16"),
+        ({"warmup": 0}, ValueError, "warmup must be at least 1"),
+        ({"patience": 1.5}, TypeError, "patience must be an integer"),
+        ({"group": "all"}, TypeError, "group must be a ProcessGroup"),
+    ],
+)
+def test_wrong_options_are_refused(options, error, message):
+    with pytest.raises(error, match=message):
+        Run(**options)
+
+
+def test_a_bad_loss_scale_is_refused_or_is_a_fault():
+    run = Run(steps=0)
+    with pytest.raises(ValueError, match="loss_scale must be finite and greater than 0"):
+        run.step(loss_scale=0)
+    assert not run.step(loss_scale=torch.tensor(0.0)).ok
+
+
+def test_a_check_reads_no_value():
+    """On the meta device, reading one is an error."""
+    run = Run("meta", steps=0, mode="skip")
+    assert run.step(loss_scale=torch.ones((), device="meta")).ok.is_meta
+
+
+def test_it_works_in_and_out_of_inference_mode():
+    with torch.inference_mode():
+        run = Run(steps=3)
+    assert run.step().ok
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_verdict_drives_an_optimizer(fused, device):
+    run = Run(device)
+    optimizer = torch.optim.AdamW(run.model.parameters(), fused=fused)
+    run.step().step(optimizer)
+    before = copy.deepcopy((run.model.state_dict(), optimizer.state_dict()["state"]))
+    run.step(spike=1e6).step(optimizer)
+    torch.testing.assert_close(
+        (run.model.state_dict(), optimizer.state_dict()["state"]), before, rtol=0, atol=0
+    )
+    run.step().step(optimizer)
+    assert not run.model.weight.equal(before[0]["weight"])
+
+
+def test_it_works_beside_grad_scaler(caplog, device):
+    model = nn.Linear(40, 30, device=device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+    scaler = torch.amp.GradScaler(device.type, init_scale=2.0**22, growth_interval=5)
+    sentinel = rlguard.Sentinel(model, mode="skip")
+    levels = []
+    for step in range(60):
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.float16):
+            loss = model(torch.randn(8, 40, device=device)).float().square().mean()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        if step == 59:
+            model.weight.grad.nan_to_num_(0, 0, 0)[0, 0] = 1e3
+        before = model.weight.detach().clone()
+        verdict = sentinel.check(loss_scale=1)
+        verdict.step(optimizer)
+        scaler.update()
+        levels.append(verdict.cause and verdict.cause.level)
+        assert model.weight.equal(before) != bool(verdict.ok)
+    sentinel.flush()
+    assert set(levels[:-1]) == {None, "overflow"}
+    assert levels[-1] == "fault"
+    assert len(caplog.messages) == 1
+
+
+class Faulty(nn.Module):
+    """Passes values on, and may corrupt their gradient."""
+
+    planted = None
+
+    def forward(self, x):
+        y = x.clone()
+        if self.planted is not None:
+            y.register_hook(
+                lambda g: g.put(torch.tensor(5, device=g.device), g.new_tensor(self.planted))
+            )
+        return y.clone()
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.relu = nn.Linear(32, 32), nn.ReLU(inplace=True)
+        self.left, self.right, self.last = Faulty(), Faulty(), nn.Linear(32, 32)
+
+    def forward(self, x):
+        shared = self.relu(self.first(x)) + self.first(x)
+        return self.last(self.left(shared) + self.right(x=shared)).square().mean()
+
+
+@pytest.mark.parametrize("planted", [math.nan, 1e6])
+@pytest.mark.parametrize("layer", ["left", "right"])
+def test_a_watch_names_the_layer_where_backward_went_bad(layer, planted, device):
+    model = Branches().to(device)
+    sentinel = rlguard.Sentinel(model)
+
+    def step():
+        model.zero_grad()
+        model(torch.randn(16, 32, device=device)).backward()
+        return sentinel.check()
+
+    with sentinel.watch(model):
+        assert all(step().ok for _ in range(40))
+        getattr(model, layer).planted = planted
+        cause = step().cause
+    assert (cause.level, cause.tensor, cause.index) == ("fault", f"{layer}.grad_input", 5)
+    assert step().cause.tensor.startswith("first.")
+
+
+def test_a_watch_changes_no_gradient():
+    model, x = Branches(), torch.randn(16, 32)
+    expected = torch.autograd.grad(model(x), model.parameters())
+    rlguard.Sentinel(model).watch(model)
+    torch.testing.assert_close(torch.autograd.grad(model(x), model.parameters()), expected)

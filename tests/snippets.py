@@ -1,0 +1,23 @@
+"""The code blocks of the README and the docs."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+_BLOCK = re.compile(r"^(?:<!-- ([^\n]*) -->\n)?```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def blocks(page, language):
+    return [code for _, found, code in _BLOCK.findall(page.read_text()) if found == language]
+
+
+def marked(mark):
+    """The block under the comment `<!-- mark -->`."""
+    (code,) = (
+        code
+        for page in PAGES
+        for found, _, code in _BLOCK.findall(page.read_text())
+        if found == mark
+    )
+    return code
