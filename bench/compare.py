@@ -1,4 +1,4 @@
-"""Times rlguard beside eager PyTorch, torch.compile, verl and a floor, and over awkward layouts.
+"""Times rlguard beside eager PyTorch, torch.compile, verl, TRL and a floor, and over awkward layouts.
 
 Markdown goes to stdout and progress to stderr. Only ratios from one run are comparable.
 """
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+import chart
 import fairness
 import tables
 from measure import compare_layouts, compare_sides
@@ -28,6 +29,7 @@ def parse_options() -> argparse.Namespace:
         "--only", default="", metavar="NAME", help='part of a name: "PPO", "512x8192", "layouts"'
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument("--chart", type=Path, metavar="PNG", help="also draw the speedups")
     options = parser.parse_args()
 
     names = [str(entry) for entry in (*WORKLOADS, *SWEEPS)]
@@ -35,8 +37,9 @@ def parse_options() -> argparse.Namespace:
         parser.error("\n  ".join([f"--only {options.only!r} is part of none of:", *names]))
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch sees no GPU")
-    if options.json and not options.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {options.json.parent}")
+    for path in (options.json, options.chart):
+        if path and not path.parent.is_dir():
+            parser.error(f"there is no folder {path.parent}")
     return options
 
 
@@ -61,12 +64,14 @@ def run(options: argparse.Namespace) -> None:
         sections.append(tables.sides_table(comparisons))
     if any(comparison.targets for comparison in comparisons):
         sections.append(tables.targets_table(comparisons))
-    if any(comparison.extra_memory for comparison in comparisons):
+    if comparisons:
         sections.append(tables.memory_table(comparisons))
     if layout_costs:
         sections.append(tables.layouts_table(layout_costs))
     print(*sections, sep="\n\n")
 
+    if options.chart and comparisons:
+        chart.draw(comparisons, machine, options.chart)
     if options.json:
         results = {"machine": machine, "workloads": comparisons, "layouts": layout_costs}
         options.json.write_text(json.dumps(results, indent=2, default=asdict) + "\n")
@@ -75,6 +80,7 @@ def run(options: argparse.Namespace) -> None:
 def main() -> None:
     options = parse_options()
     fairness.restart_keeping_freed_memory()
+    fairness.separate_compiler_caches()
     fairness.load_sleef()
     try:
         run(options)

@@ -19,6 +19,7 @@ class Layout:
     dtype: torch.dtype = torch.float32
     mask_dtype: torch.dtype = torch.bool
     nan_share: float = 0.0
+    subnormal: bool = False
 
     def __str__(self) -> str:
         parts = [f"{self.shape[0]}x{self.shape[1]}"]
@@ -30,6 +31,8 @@ class Layout:
             parts.append(f"{_short(self.mask_dtype)} mask")
         if self.nan_share:
             parts.append(f"{self.nan_share:.0%} NaN")
+        if self.subnormal:
+            parts.append("subnormal")
         return " ".join(parts)
 
 
@@ -77,7 +80,7 @@ class Data:
         return torch.randn(self.layout.shape, generator=self._generator)
 
     def _finish(self, values: Tensor) -> Tensor:
-        values = values.to(self.layout.dtype)
+        values = (values * 2**-130 if self.layout.subnormal else values).to(self.layout.dtype)
         if self._reference:
             return values.to(self._device, torch.float64)
         return values.masked_fill(self._is_nan, torch.nan).to(self._device)

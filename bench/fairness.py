@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.utils import run_and_get_code
 
 MALLOC_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
@@ -30,6 +31,12 @@ def restart_keeping_freed_memory() -> None:
         os.execve(
             sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | MALLOC_SETTINGS
         )
+
+
+def separate_compiler_caches() -> None:
+    """Inductor would reuse code that it made for another ATEN_CPU_CAPABILITY, and compute garbage."""
+    capability = torch.backends.cpu.get_cpu_capability().replace(" ", "")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(cache_dir(), capability))
 
 
 def load_sleef() -> None:

@@ -35,14 +35,15 @@ class Comparison:
     name: str
     timings: dict[str, Timing]
     targets: list[Target]
-    extra_memory: dict[str, float]  # Beside the results, as a share of the first input.
+    extra_memory: dict[str, float]  # Beside the results, as a share of the inputs.
 
 
 @dataclass(frozen=True)
 class LayoutCost:
     layout: str
     bytes_moved: int
-    timings: dict[str, Timing]
+    timing: Timing
+    extra_memory: float
 
 
 def _bind(operation: Operation, formula: Formula, arguments: Arguments) -> Side:
@@ -125,6 +126,15 @@ def _judge(workload: Workload, timings: dict[str, Timing]) -> list[Target]:
     return targets
 
 
+def _bytes_of(tensors: tuple[object, ...]) -> int:
+    return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, Tensor))
+
+
+def _extra_memory(call: Side, arguments: Arguments, timer: Timer) -> float:
+    results = _bytes_of(call())
+    return max(peak_bytes(call, timer.device) - results, 0) / _bytes_of(arguments)
+
+
 def compare_sides(workload: Workload, timer: Timer) -> Comparison:
     operation = workload.operation
     arguments = operation.inputs(Data(workload.layout, timer.device))
@@ -138,31 +148,24 @@ def compare_sides(workload: Workload, timer: Timer) -> Comparison:
         results = _peer_results(workload, side, timer) if side in operation.peers else call()
         check_agreement(f"{workload}: {side}", results, exact)
     timings = timer.measure({**sides, FLOOR: partial(operation.floor, *arguments)})
-    memory = {}
-    if workload.measures_memory:
-        assert isinstance(arguments[0], Tensor)
-        results_size = sum(result.nbytes for result in sides[RLGUARD]())
-        for side, call in sides.items():
-            memory[side] = (peak_bytes(call, timer.device) - results_size) / arguments[0].nbytes
+    memory = {side: _extra_memory(call, arguments, timer) for side, call in sides.items()}
     return Comparison(str(workload), timings, _judge(workload, timings), memory)
 
 
 def compare_layouts(sweep: Sweep, timer: Timer) -> list[LayoutCost]:
-    """Only rlguard is checked: on NaN and in half precision the eager formula is wrong."""
     operation = sweep.operation
-    calls: dict[tuple[Layout, str], Side] = {}
-    bytes_moved = {}
+    calls, bytes_moved, memory = {}, {}, {}
     for layout in sweep.layouts:
         arguments = operation.inputs(Data(layout, timer.device))
-        calls[layout, RLGUARD] = _bind(operation, operation.guarded, arguments)
-        calls[layout, EAGER] = _bind(operation, operation.textbook, arguments)
-        results = calls[layout, RLGUARD]()
+        calls[layout] = _bind(operation, operation.guarded, arguments)
+        results = calls[layout]()
         exact = _exact_results(operation, layout, timer.device)
         check_agreement(f"{operation.name}, {layout}: {RLGUARD}", results, exact)
-        bytes_moved[layout] = sum(t.nbytes for t in (*arguments, *results) if isinstance(t, Tensor))
+        bytes_moved[layout] = _bytes_of((*arguments, *results))
+        memory[layout] = _extra_memory(calls[layout], arguments, timer)
 
     timings = timer.measure(calls)
     return [
-        LayoutCost(str(layout), size, {side: timings[layout, side] for side in (RLGUARD, EAGER)})
-        for layout, size in bytes_moved.items()
+        LayoutCost(str(layout), bytes_moved[layout], timings[layout], memory[layout])
+        for layout in calls
     ]

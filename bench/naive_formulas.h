@@ -30,6 +30,43 @@ inline Tensors policy_loss(const Tensor& log_probs, const Tensor& old_log_probs,
           -masked_mean(log_ratio.detach(), mask, count)};
 }
 
+inline Tensor cispo(const Tensor& log_probs, const Tensor& old_log_probs, const Tensor& advantages,
+                    const Tensor& mask) {
+  const Tensor ratio = (log_probs.detach() - old_log_probs).exp().clamp(0.8, 1.2);
+  return -masked_mean(ratio * advantages * log_probs, mask, mask.count_nonzero());
+}
+
+inline Tensor k3(const Tensor& log_probs, const Tensor& ref_log_probs, const Tensor& mask) {
+  const Tensor log_ratio = ref_log_probs - log_probs;
+  return masked_mean(log_ratio.exp() - log_ratio - 1, mask, mask.count_nonzero());
+}
+
+inline Tensor value_loss(const Tensor& values, const Tensor& old_values, const Tensor& returns,
+                         const Tensor& mask) {
+  const Tensor clipped = values.clamp(old_values - 0.2, old_values + 0.2);
+  return masked_mean((values - returns).square().maximum((clipped - returns).square()), mask,
+                     mask.count_nonzero()) /
+         2;
+}
+
+inline Tensor discounted_returns(const Tensor& rewards, double gamma) {
+  Tensor returns = rewards.t().contiguous();
+  for (int64_t step = returns.size(0) - 2; step >= 0; --step)
+    returns[step].add_(returns[step + 1], gamma);
+  return returns.t();
+}
+
+/// The sum of the log-probs of token 0 and of the entropies.
+inline Tensor token_log_probs(const Tensor& logits) {
+  const Tensor log_probs = logits.log_softmax(-1);
+  return log_probs.select(-1, 0).sum() - (log_probs.exp() * log_probs).sum();
+}
+
+inline Tensor categorical_kl(const Tensor& p_logits, const Tensor& q_logits) {
+  const Tensor p = p_logits.log_softmax(-1);
+  return (p.exp() * (p - q_logits.log_softmax(-1))).sum();
+}
+
 /// The mean, variance, minimum and maximum.
 inline Tensors masked_stats(const Tensor& x, const Tensor& mask) {
   const Tensor count = mask.count_nonzero();

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 import rlguard
 import textbook
+import trl_formulas
 import verl_formulas
 from data import Data
 
-VERL = "verl"
+VERL, TRL = "verl", "TRL"
 
 Arguments = tuple[object, ...]
 Formula = Callable[..., Tensor | tuple[Tensor, ...]]
@@ -166,19 +168,25 @@ def _guarded_rollout_correction(*arguments: Tensor) -> tuple[Tensor, ...]:
     )
 
 
-def _verl(formula: Formula) -> dict[str, Formula]:
+def verl_peer(formula: Formula) -> dict[str, Formula]:
     return {VERL: formula} if verl_formulas.INSTALLED else {}
 
 
 PPO = replace(
-    _policy_loss("PPO", textbook.ppo, "pg_clipfrac", "ppo_kl"), rewrites=(textbook.ppo_by_sign,)
+    _policy_loss("PPO", textbook.ppo, "pg_clipfrac", "ppo_kl"),
+    rewrites=(textbook.ppo_by_sign,),
+    peers=verl_peer(partial(verl_formulas.policy_loss, "vanilla"))
+    | ({TRL: trl_formulas.ppo} if trl_formulas.INSTALLED else {}),
 )
 GSPO = replace(
     _policy_loss("GSPO", textbook.gspo, "pg_clipfrac", "ppo_kl"),
     inputs=lambda data: (*data.log_probs(), data.normal()[:, 0].contiguous(), data.mask()),
     floor=_gradient_floor,
 )
-CISPO = _policy_loss("CISPO", textbook.cispo, "pg_clipfrac", "ppo_kl")
+CISPO = replace(
+    _policy_loss("CISPO", textbook.cispo, "pg_clipfrac", "ppo_kl"),
+    peers=verl_peer(partial(verl_formulas.policy_loss, "cispo")),
+)
 SAPO = _policy_loss("SAPO", textbook.sapo, "ppo_kl")
 GMPO = _policy_loss("GMPO", textbook.gmpo, "pg_clipfrac", "ppo_kl")
 REINFORCE = _policy_loss("REINFORCE", textbook.reinforce, "ppo_kl")
@@ -187,6 +195,7 @@ K3 = Operation(
     inputs=_masked_log_probs,
     guarded=lambda *arguments: rlguard.kl_estimate(*arguments).value,
     textbook=textbook.k3,
+    peers=verl_peer(verl_formulas.k3),
     floor=_loss_floor,
     backward=True,
 )
@@ -195,6 +204,7 @@ VALUE_LOSS = Operation(
     inputs=_loss_inputs,
     guarded=_guarded_value_loss,
     textbook=textbook.value_loss,
+    peers=verl_peer(verl_formulas.value_loss),
     floor=_loss_floor,
     backward=True,
 )
@@ -212,7 +222,7 @@ GAE = Operation(
     guarded=_guarded_gae,
     textbook=textbook.gae,
     floor=lambda rewards, values, mask: (rewards.clone(), values.clone(), read(mask)),
-    peers=_verl(verl_formulas.gae),
+    peers=verl_peer(verl_formulas.gae),
     compiled=False,  # It would unroll the loop over time.
     peers_leave_padding=True,
 )
@@ -222,7 +232,7 @@ ROLLOUT_METRICS = Operation(
     guarded=_guarded_rollout_metrics,
     textbook=textbook.rollout_metrics,
     floor=read,
-    peers=_verl(verl_formulas.rollout_metrics),
+    peers=verl_peer(verl_formulas.rollout_metrics),
     compiled=False,
 )
 ROLLOUT_CORRECTION = Operation(
@@ -231,6 +241,6 @@ ROLLOUT_CORRECTION = Operation(
     guarded=_guarded_rollout_correction,
     textbook=textbook.rollout_correction,
     floor=lambda log_probs, rollout, mask: (log_probs - rollout, mask.clone()),
-    peers=_verl(verl_formulas.rollout_correction),
+    peers=verl_peer(verl_formulas.rollout_correction),
     compiled=False,
 )

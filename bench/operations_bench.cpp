@@ -5,6 +5,7 @@
 #include <ATen/ops/linspace.h>
 #include <ATen/ops/rand.h>
 #include <ATen/ops/randn.h>
+#include <ATen/ops/stack.h>
 #include <benchmark/benchmark.h>
 #include <rlguard/rlguard.h>
 
@@ -71,11 +72,56 @@ Tensors naive_ppo(const Batch& b) {
   return results;
 }
 
+/// A loss of the log-probs, and its gradient.
+template <Tensor (*kLoss)(const Tensor&, const Batch&)>
+Tensors with_gradient(const Batch& b) {
+  const Tensor x = b.log_probs.detach().requires_grad_();
+  const Tensor loss = kLoss(x, b);
+  loss.backward();
+  return {loss, x.grad()};
+}
+
+#define LOSS(formula) \
+  with_gradient<+[](const Tensor& x, [[maybe_unused]] const Batch& b) { return formula; }>
+
+Tensor guarded_log_probs(const Tensor& logits) {
+  const auto scored =
+      rlguard::token_log_probs(logits, logits.new_zeros({logits.size(0)}, at::kLong));
+  return (scored.value + scored.entropy).sum();
+}
+
 std::vector<Workload> workloads() {
+  constexpr Shape kLogits{64, 151'936};
   constexpr Shape kTokens{512, 8192};
   return {
       {"ppo_forward_backward", kTokens, guarded_ppo, naive_ppo},
       {"ppo_forward_backward", {8, 1024}, guarded_ppo, naive_ppo},
+      {"cispo_forward_backward", kTokens,
+       LOSS(rlguard::policy_loss(x, b.old_log_probs, b.x, b.mask, {.kind = "cispo"}).value),
+       LOSS(naive::cispo(x, b.old_log_probs, b.x, b.mask))},
+      {"k3_forward_backward", kTokens, LOSS(rlguard::kl_estimate(x, b.old_log_probs, b.mask).value),
+       LOSS(naive::k3(x, b.old_log_probs, b.mask))},
+      {"value_loss_forward_backward", kTokens,
+       LOSS(rlguard::value_loss(x, b.old_log_probs, b.x, b.mask, {.clip = 0.2}).value),
+       LOSS(naive::value_loss(x, b.old_log_probs, b.x, b.mask))},
+      {"aggregate_forward_backward", kTokens, LOSS(rlguard::aggregate(x, b.mask).value),
+       LOSS(naive::masked_mean(x, b.mask, b.mask.count_nonzero()))},
+      {"token_log_probs_forward_backward", kLogits, LOSS(guarded_log_probs(x)),
+       LOSS(naive::token_log_probs(x))},
+      {"categorical_kl_forward_backward", kLogits,
+       LOSS(rlguard::categorical_kl(x, b.x).value.sum()), LOSS(naive::categorical_kl(x, b.x))},
+      {"discounted_returns", kTokens,
+       [](const Batch& b) {
+         return Tensors{rlguard::discounted_returns(b.x, {}, {.gamma = 0.99}).value};
+       },
+       [](const Batch& b) { return Tensors{naive::discounted_returns(b.x, 0.99)}; }},
+      {"scan_tensors", kTokens,
+       [](const Batch& b) {
+         return Tensors{rlguard::scan_tensors({b.x, b.log_probs}).norm.to(at::kFloat)};
+       },
+       [](const Batch& b) {
+         return Tensors{at::stack({b.x.square().sum(), b.log_probs.square().sum()}).sqrt()};
+       }},
       {"masked_stats", kTokens,
        [](const Batch& b) {
          const auto stats = rlguard::masked_stats(b.x, b.mask);
@@ -113,8 +159,7 @@ std::vector<Workload> workloads() {
          return Tensors{rlguard::group_normalize(b.x.flatten(), b.x.size(1)).value};
        },
        [](const Batch& b) { return Tensors{naive::group_normalize(b.x.flatten(), b.x.size(1))}; }},
-      {"apply_temperature",
-       {64, 151'936},
+      {"apply_temperature", kLogits,
        [](const Batch& b) { return Tensors{rlguard::apply_temperature(b.x, 0.7).value}; },
        [](const Batch& b) { return Tensors{b.x / 0.7}; }},
   };

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from measure import EAGER, FLOOR, RLGUARD, Comparison, LayoutCost
+from markdown_table import table
+from measure import FLOOR, RLGUARD, Comparison, LayoutCost
 from timing import Timing
 
 
@@ -25,12 +26,6 @@ def describe_machine(device: torch.device) -> str:
     if device.type == "cuda":
         parts.insert(0, torch.cuda.get_device_name(device))
     return "; ".join(parts)
-
-
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = [header, ["-" * width for width in widths], *rows]
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
 def _milliseconds(timing: Timing) -> str:
@@ -52,7 +47,7 @@ def sides_table(comparisons: list[Comparison]) -> str:
     return (
         "Median ms ± half the interquartile range, and in brackets that time over rlguard's.\n"
         "The floor only moves the same bytes; for temperature it is a bare division.\n\n"
-        + _table(["Work", *sides], rows)
+        + table(["Work", *sides], rows)
     )
 
 
@@ -69,31 +64,32 @@ def targets_table(comparisons: list[Comparison]) -> str:
         for comparison in comparisons
         for target in comparison.targets
     ]
-    return _table(["Work", "Target", "Measured", "Verdict"], rows)
+    return table(["Work", "Target", "Measured", "Verdict"], rows)
 
 
 def memory_table(comparisons: list[Comparison]) -> str:
+    sides = list(dict.fromkeys(side for c in comparisons for side in c.extra_memory))
     rows = [
-        [c.name, side, f"{share:.2%}"]
+        [
+            c.name,
+            *(f"{c.extra_memory[side]:.1%}" if side in c.extra_memory else "" for side in sides),
+        ]
         for c in comparisons
-        for side, share in c.extra_memory.items()
     ]
     return (
-        "Peak memory beside the results and the gradient, over the size of the first input.\n\n"
-        + _table(["Work", "Side", "Extra memory"], rows)
+        "Peak memory beside the results and the gradient, over the size of the inputs.\n\n"
+        + table(["Work", *sides], rows)
     )
 
 
 def _layout_cells(cost: LayoutCost, usual: LayoutCost) -> list[str]:
-    def per_byte(of: LayoutCost, side: str) -> float:
-        return of.timings[side].median * 1e12 / of.bytes_moved
-
+    own, first = (of.timing.median * 1e12 / of.bytes_moved for of in (cost, usual))
     return [
         cost.layout,
-        _milliseconds(cost.timings[RLGUARD]),
-        f"{per_byte(cost, RLGUARD):.1f}",
-        f"{per_byte(cost, RLGUARD) / per_byte(usual, RLGUARD):.2f}x",
-        f"{per_byte(cost, EAGER):.1f}",
+        _milliseconds(cost.timing),
+        f"{own:.1f}",
+        f"{own / first:.2f}x",
+        f"{cost.extra_memory:.1%}",
     ]
 
 
@@ -103,5 +99,5 @@ def layouts_table(costs_by_operation: dict[str, list[LayoutCost]]) -> str:
         for name, costs in costs_by_operation.items()
         for cost in costs
     ]
-    header = ["Work", "Layout", "rlguard ms", "rlguard ps/B", "Over the first", "eager ps/B"]
-    return "Picoseconds per byte of inputs and results.\n\n" + _table(header, rows)
+    header = ["Work", "Layout", "ms", "ps/B", "Over the first", "Extra memory"]
+    return "Picoseconds per byte of inputs and results.\n\n" + table(header, rows)

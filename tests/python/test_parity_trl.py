@@ -1,10 +1,8 @@
 """On clean input, the calls of docs/trainers.md give what TRL's own loss gives."""
 
-from collections import defaultdict
-from types import SimpleNamespace
-
 import pytest
 import torch
+import trl_formulas
 from parity import Rollout, assert_losses_match, assert_matches, each_dtype, import_peer
 
 import rlguard
@@ -20,51 +18,25 @@ CLIPPED_TYPES = ["grpo", "bnpo", "dr_grpo", "dapo", "luspo"]
 
 
 def their_loss(b, trainer=GRPOTrainer, on_policy=False, **settings):
-    """Runs the trainer's method on a stand-in whose model answers with the batch's log-probs."""
     defaults = {
         "loss_type": "dapo",
-        "importance_sampling_level": "token",
         "epsilon_low": 0.15,
         "epsilon_high": 0.28,
-        "delta": None,
         "sapo_temperature_pos": 0.8,
         "sapo_temperature_neg": 1.3,
-        "beta": 0.0,
-        "use_bias_correction_kl": False,
-        "use_vllm": False,
-        "vllm_importance_sampling_correction": True,
-        "off_policy_mask_threshold": None,
-        "top_entropy_quantile": 1.0,
-        "aux_loss_enabled": False,
         "max_completion_length": MAX_LENGTH,
         "current_gradient_accumulation_steps": ACCUMULATION,
         "steps_per_generation": STEPS_PER_GENERATION,
+        "processes": PROCESSES,
     }
-    self = SimpleNamespace(
-        **defaults | settings,
-        model=SimpleNamespace(training=True),
-        accelerator=SimpleNamespace(
-            num_processes=PROCESSES, device="cpu", gather=lambda x: x, reduce=lambda x, reduction: x
-        ),
-        get_off_policy_mask=GRPOTrainer.get_off_policy_mask,
-        _get_per_token_logps_and_entropies=lambda *_, **__: (b.log_probs, b.values, None),
-        _entropy_bonus_enabled=False,
-        _metrics={"train": defaultdict(list)},
-    )
-    self.args = self
     inputs = {
-        "prompt_ids": b.mask[:, :1],
-        "prompt_mask": b.mask[:, :1],
-        "completion_ids": b.mask,
-        "completion_mask": b.mask,
         "advantages": b.scores,
         "old_per_token_logps": None if on_policy else b.old,
         "sampling_per_token_logps": b.sampled,
         "ref_per_token_logps": b.ref,
         "num_items_in_batch": torch.tensor(GENERATED_TOKENS, dtype=torch.float64),
     }
-    loss = trainer._compute_loss(self, None, inputs)
-    return loss, {key: value for key, (value,) in self._metrics["train"].items()}
+    return trl_formulas.loss(b.log_probs, b.mask, inputs, trainer, **defaults | settings)
 
 
 def aggregation(loss_type, b):

@@ -1,0 +1,147 @@
+"""Clean RL training runs, recorded as what a sentinel would have seen at each step."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import rlguard
+
+LANGUAGE_MODEL = "EleutherAI/pythia-14m"
+GROUP_SIZE = 4
+SAMPLES = 8
+VARIANTS = ("noisy reward", "entropy bonus", "plain")
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The leading dimensions are steps and tensors."""
+
+    readings: Tensor  # Peak, runner-up, norm and nonzero count.
+    samples: Tensor  # Elements drawn at random, whose bits can be flipped.
+    sizes: Tensor  # Of the tensors.
+    rewards: Tensor
+
+
+@dataclass(frozen=True)
+class Task:
+    model: nn.Module
+    hidden: Callable[[Tensor], Tensor]
+    head: nn.Module
+    prompts: Callable[[], Tensor]
+    reward: Callable[[Tensor, Tensor], Tensor]
+    response_length: int
+    learning_rate: float
+
+
+class _Transformer(nn.Module):
+    def __init__(self, vocabulary: int, width: int, length: int) -> None:
+        super().__init__()
+        self.tokens, self.places = nn.Embedding(vocabulary, width), nn.Embedding(length, width)
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True, norm_first=True)
+            for _ in range(2)
+        )
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        length = tokens.shape[1]
+        x = self.tokens(tokens) + self.places.weight[:length]
+        causal = nn.Transformer.generate_square_subsequent_mask(length)
+        for layer in self.layers:
+            x = layer(x, causal, is_causal=True)
+        return self.norm(x)
+
+
+def small_policy() -> Task:
+    """A two-layer transformer learns to reverse three tokens."""
+    model = _Transformer(vocabulary=6, width=32, length=6)
+    return Task(
+        model,
+        model,
+        model.head,
+        prompts=lambda: torch.randint(6, (8, 3)),
+        reward=lambda prompts, responses: (responses == prompts.flip(1)).float().mean(1),
+        response_length=3,
+        learning_rate=1e-3,
+    )
+
+
+def language_model() -> Task:
+    """A pretrained model learns to go on in long words, and not to repeat them."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model: Any = AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(LANGUAGE_MODEL)
+    pieces = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    is_long = torch.zeros(model.config.vocab_size)
+    is_long[: len(pieces)] = torch.tensor([p.isalpha() and len(p) > 5 for p in pieces])
+    parts = [
+        ["Yesterday", "Today", "Then", "Later", "Sometimes", "Meanwhile", "Now", "Often"],
+        [" the", " a", " my", " our", " every", " that", " one", " no"],
+        [" doctor", " city", " dog", " team", " child", " river", " student", " machine"],
+        [" found", " made", " was", " became", " needed", " saw", " had", " left"],
+    ]
+    choices = torch.tensor([[tokenizer.encode(word)[0] for word in part] for part in parts])
+
+    def reward(_: Tensor, responses: Tensor) -> Tensor:
+        repeats = (responses[:, :, None] == responses[:, None, :]).tril(-1).any(2)
+        return (is_long[responses] * ~repeats).mean(1)
+
+    return Task(
+        model,
+        lambda tokens: model.base_model(tokens, use_cache=False).last_hidden_state,
+        model.get_output_embeddings(),
+        prompts=lambda: choices.gather(1, torch.randint(8, (len(parts), 2))).T,
+        reward=reward,
+        response_length=4,
+        learning_rate=1e-5,
+    )
+
+
+def _train(task: Task, variant: str) -> Iterator[Tensor]:
+    """GRPO with Adam and clipping at 1. Gives each step's mean reward before the clip."""
+    optimizer = torch.optim.Adam(task.model.parameters(), task.learning_rate, fused=True)
+    while True:
+        tokens = prompts = task.prompts().repeat_interleave(GROUP_SIZE, 0)
+        with torch.no_grad():
+            for _ in range(task.response_length):
+                drawn = rlguard.sample(task.head(task.hidden(tokens)[:, -1])).value
+                tokens = torch.cat([tokens, drawn[:, None]], 1)
+        responses = tokens[:, -task.response_length :]
+        rewards = task.reward(prompts, responses)
+        noise = 0.1 * torch.randn_like(rewards) if variant == "noisy reward" else 0
+        advantages = rlguard.group_normalize(rewards + noise, GROUP_SIZE).value
+
+        logits = task.head(task.hidden(tokens[:, :-1])[:, -task.response_length :])
+        scored = rlguard.token_log_probs(logits, responses)
+        loss = rlguard.policy_loss(scored.value, None, advantages).value
+        if variant == "entropy bonus":
+            loss = loss - 0.01 * rlguard.masked_mean(scored.entropy).value
+        optimizer.zero_grad()
+        loss.backward()
+        yield rewards.mean()
+        rlguard.clip_grad_norm_(task.model, 1.0)
+        optimizer.step()
+
+
+def record(make_task: Callable[[], Task], seed: int, steps: int) -> Trace:
+    """The seed also picks the variant."""
+    torch.manual_seed(seed)
+    task = make_task()
+    parameters = list(task.model.parameters())
+    sizes = torch.tensor([parameter.numel() for parameter in parameters])
+    readings = torch.empty(steps, len(sizes), 4, dtype=torch.float64)
+    samples, rewards = torch.empty(steps, len(sizes), SAMPLES), torch.empty(steps)
+    for step, reward in zip(
+        range(steps), _train(task, VARIANTS[seed % len(VARIANTS)]), strict=False
+    ):
+        gradients = [parameter.grad for parameter in parameters]
+        scan = rlguard.scan_tensors(gradients, on_nonfinite="raise")
+        readings[step] = torch.stack([scan.peak, scan.runner_up, scan.norm, scan.nonzero], 1)
+        places = torch.randint(2**62, (len(sizes), SAMPLES)) % sizes[:, None]
+        samples[step] = torch.stack([g.take(i) for g, i in zip(gradients, places, strict=True)])
+        rewards[step] = reward
+    return Trace(readings, samples, sizes, rewards)
