@@ -1,0 +1,149 @@
+"""C++ trainers, by docs/cpp.md."""
+
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import snippets
+import torch
+
+FIND = "find_package(rlguard 0.1 REQUIRED)"
+FIND_TORCH = f'find_package(Torch REQUIRED PATHS "{torch.utils.cmake_prefix_path}")\n'
+# Each set of kernels takes minutes, and the other suites test them all.
+FEW_KERNELS = "-DRLGUARD_CUDA=OFF -DRLGUARD_CPU_TARGETS="
+OUTPUT = snippets.marked("output: main.cpp")
+
+
+def write_trainer(folder, way=FIND):
+    (folder / "main.cpp").write_text(snippets.marked("file: main.cpp"))
+    (folder / "CMakeLists.txt").write_text(
+        snippets.marked("file: CMakeLists.txt").replace(FIND, way)
+    )
+
+
+def torch_choices():
+    """A CUDA build of torch can only be found where there is a toolkit."""
+    return ["", FIND_TORCH] if torch.version.cuda is None or shutil.which("nvcc") else [""]
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory, shell):
+    """Installed, and then moved, with the build gone."""
+    folder = tmp_path_factory.mktemp("package")
+    script = snippets.marked("run: install").replace("build-install", str(folder / "build"))
+    shell(script.replace("-S .", f"-S . {FEW_KERNELS}"), snippets.ROOT, PREFIX=folder / "first")
+    shutil.rmtree(folder / "build")
+    return (folder / "first").rename(folder / "moved")
+
+
+def test_find_package_with_and_without_torch_found_first(prefix, tmp_path, shell):
+    for before in torch_choices():
+        write_trainer(tmp_path, before + FIND)
+        assert shell(snippets.marked("run: trainer"), tmp_path, PREFIX=prefix).endswith(OUTPUT)
+
+
+def test_the_readmes_cpp_compiles_and_does_what_it_says(prefix, tmp_path, shell):
+    before, after = snippets.blocks(snippets.ROOT / "README.md", "cpp")
+    write_trainer(tmp_path)
+    (tmp_path / "main.cpp").write_text(f"""
+        #include <rlguard/rlguard.h>
+        #include <torch/types.h>
+        #include <iostream>
+        int main() {{
+          auto log_probs = torch::zeros({{4, 1024}}).requires_grad_();
+          auto old_log_probs = torch::zeros({{4, 1024}}), mask = torch::ones({{4, 1024}});
+          auto advantages = mask;
+          old_log_probs[3].slice(0, 17, 19) = NAN;
+          {{ {before} std::cout << loss.item<float>() << std::endl; }}
+          {after}
+        }}""")
+    report = after.splitlines()[-1].removeprefix("// ")
+    assert shell(snippets.marked("run: trainer"), tmp_path, PREFIX=prefix).endswith(
+        f"nan\n{report}\n"
+    )
+
+
+def test_the_package_names_no_folder_of_its_build(prefix):
+    for file in prefix.glob("lib*/cmake/rlguard/*"):
+        for folder in (snippets.ROOT, prefix.parent, Path(torch.__file__).parent):
+            assert str(folder) not in file.read_text(), file
+
+
+def test_only_the_public_api_is_exported(prefix):
+    (library,) = prefix.glob("lib*/librlguard.so.0.1")
+    listing = subprocess.check_output(["nm", "-DC", "--defined-only", "-j", library], text=True)
+    symbols = [
+        re.sub(r"^(typeinfo|typeinfo name|vtable) for ", "", s) for s in listing.splitlines()
+    ]
+    headers = "".join(header.read_text() for header in prefix.glob("include/rlguard/*.h"))
+    assert any(symbol.startswith("rlguard::policy_loss(") for symbol in symbols)
+    for symbol in symbols:
+        outer = re.match(r"rlguard::(\w+)", symbol)
+        assert outer, symbol
+        assert re.search(rf"RLGUARD_API.*\b{outer[1]}\b", headers), symbol
+
+
+def test_a_later_version_or_another_torch_is_refused(prefix, tmp_path, shell):
+    write_trainer(tmp_path, FIND.replace("0.1", "1.0"))
+    assert "version: 0.1" in shell(snippets.marked("run: trainer"), tmp_path, False, PREFIX=prefix)
+    write_trainer(tmp_path, f"set(RLGUARD_TORCH_ROOT {tmp_path} CACHE PATH other)\n{FIND}")
+    for name, text in (
+        ("ATen/core/Tensor.h", ""),
+        ("torch/headeronly/version.h", "VERSION_MAJOR 9\n#define TORCH_VERSION_MINOR 1"),
+    ):
+        (tmp_path / "include" / name).parent.mkdir(parents=True)
+        (tmp_path / "include" / name).write_text(text)
+    refusal = shell(snippets.marked("run: trainer"), tmp_path, False, PREFIX=prefix)
+    assert f"but {tmp_path} is 9.1" in " ".join(refusal.split())
+
+
+@pytest.mark.parametrize(("way", "build_type"), [("subdirectory", "Release"), ("fetch", "")])
+def test_from_source_brings_no_tests_and_no_flags(way, build_type, repository, tmp_path, shell):
+    options = f"""{FEW_KERNELS} -DCMAKE_BUILD_TYPE={build_type} -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+        -DRLGUARD_SOURCE={snippets.ROOT} -DRLGUARD_URL=file://{repository} \
+        -DCMAKE_CXX_COMPILER_LAUNCHER={shutil.which("ccache") or ""}"""
+    for before in torch_choices():
+        write_trainer(tmp_path, before + snippets.marked(f"file: {way}"))
+        script = snippets.marked("run: trainer").replace("-S .", f"-S . {options}")
+        assert shell(script, tmp_path, PREFIX="").endswith(OUTPUT)
+    commands = json.loads((tmp_path / "build/compile_commands.json").read_text())
+    assert not [c for c in commands if re.search("/(tests|examples|bench)/", c["file"])]
+    (own,) = (c["command"] for c in commands if c["file"] == str(tmp_path / "main.cpp"))
+    assert not re.search(r" -[Wfm]| -DFMT|/src\b", own)
+    assert ("-O" in own) == bool(build_type)
+    assert "Installing" not in shell("cmake --install build --prefix installed", tmp_path)
+
+
+def test_the_scalar_formulas_need_no_torch(prefix, tmp_path, shell):
+    write_trainer(
+        tmp_path,
+        "set(RLGUARD_TORCH_ROOT nowhere CACHE PATH none)\nfind_package(rlguard REQUIRED COMPONENTS scalar)",
+    )
+    lists = tmp_path / "CMakeLists.txt"
+    lists.write_text(lists.read_text().replace("rlguard::rlguard", "rlguard::scalar"))
+    (tmp_path / "main.cpp").write_text("""
+        #include <rlguard/scalar.h>
+        #include <cstdio>
+        int main() { std::printf("%.6f\\n", rlguard::scalar::ppo(-1.0, -1.125, 2.0).slope); }""")
+    assert shell(snippets.marked("run: trainer"), tmp_path, PREFIX=prefix).endswith("-2.266297\n")
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nvcc")
+def test_the_scalar_formulas_compile_for_a_gpu(prefix, tmp_path, shell):
+    (tmp_path / "kernel.cu").write_text(
+        snippets.marked("file: kernel.cu")
+        + """
+        template <class T> __global__ void all(T* x) {
+          using namespace rlguard::scalar;
+          x[0] = log_ratio(x[1], x[2]).slope + cispo(x[1], x[2], x[3]).value + sapo(x[1], x[2], x[3]).slope +
+                 kl_estimate(x[1], x[2]).value + value_loss(x[1], x[2], x[3]).slope + log1mexp(x[1]).value +
+                 tanh_normal_log_prob(x[1], x[2], x[3]).slope;
+        }
+        template __global__ void all(float*);
+        template __global__ void all(double*);"""
+    )
+    shell(f"nvcc -std=c++20 --Werror=all-warnings -I{prefix}/include -c kernel.cu", tmp_path)
+    assert (tmp_path / "kernel.o").stat().st_size > 0

@@ -1,0 +1,79 @@
+"""The Python package in clean environments, by docs/python.md, and what is built on it."""
+
+import zipfile
+
+import pytest
+import snippets
+from test_cmake import FEW_KERNELS, OUTPUT, write_trainer
+
+
+def assert_runs_the_main_job(shell, folder, path):
+    (folder / "step.py").write_text(snippets.marked("file: step.py"))
+    assert shell("python step.py 2>/dev/null", folder, PATH=path) == snippets.marked(
+        "output: step.py"
+    )
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory, shell):
+    """Built from the sdist."""
+    folder = tmp_path_factory.mktemp("dist")
+    shell(f"python -m build --no-isolation --outdir {folder}", repository, CMAKE_ARGS=FEW_KERNELS)
+    assert len(list(folder.glob("*.tar.gz"))) == 1
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
+@pytest.fixture(scope="module")
+def with_wheel(wheel, clean_python, shell):
+    path = clean_python()
+    shell(f"pip install --no-index {wheel}", wheel.parent, PATH=path)
+    return path
+
+
+def test_the_wheel_is_typed_and_requires_torch_alone(wheel):
+    with zipfile.ZipFile(wheel) as files:
+        assert "rlguard/py.typed" in files.namelist()
+        (metadata,) = (
+            files.read(name).decode() for name in files.namelist() if name.endswith("/METADATA")
+        )
+    assert [line for line in metadata.splitlines() if line.startswith("Requires-Dist")] == [
+        "Requires-Dist: torch>=2.10"
+    ]
+
+
+def test_the_wheel_runs_the_main_job_and_the_check(with_wheel, tmp_path, shell):
+    assert_runs_the_main_job(shell, tmp_path, with_wheel)
+    assert shell("python -m rlguard check", tmp_path, PATH=with_wheel).endswith("\nok\n")
+
+
+def test_an_install_from_git_runs_the_main_job(repository, clean_python, tmp_path, shell):
+    path = clean_python()
+    source = f"git+file://{repository}"
+    output = shell(
+        snippets.marked("run: pip"), tmp_path, PATH=path, SOURCE=source, CMAKE_ARGS=FEW_KERNELS
+    )
+    assert output.endswith("\nok\n")
+    assert_runs_the_main_job(shell, tmp_path, path)
+
+
+def test_another_torch_is_refused_with_the_command_that_mends_it(with_wheel, tmp_path, shell):
+    program = "import torch; torch.__version__ = '9.1.0'; import rlguard"
+    refusal = shell(f'python -c "{program}"', tmp_path, False, PATH=with_wheel)
+    assert "but this is torch 9.1.0" in refusal
+    assert "-m pip install --force-reinstall" in refusal
+
+
+def test_an_extension_calls_rlguard_and_backpropagates(with_wheel, tmp_path, shell):
+    example = snippets.ROOT / "examples/extension/build_and_run.py"
+    output = shell(f"python {example}", tmp_path, PATH=with_wheel, TORCH_EXTENSIONS_DIR=tmp_path)
+    assert "policy_loss: old_log_probs[1, 2] is nan" in output
+    assert output.endswith("finite, nonzero gradient: 23\n")
+
+
+def test_cmake_finds_the_wheel(with_wheel, tmp_path, shell):
+    write_trainer(tmp_path)
+    prefix = 'PREFIX=$(python -c "import rlguard; print(rlguard.cmake_prefix_path)")\n'
+    assert shell(prefix + snippets.marked("run: trainer"), tmp_path, PATH=with_wheel).endswith(
+        OUTPUT
+    )
