@@ -1,4 +1,4 @@
-"""Times rlguard beside eager PyTorch, torch.compile, verl, TRL and a floor, and over awkward layouts.
+"""Times rlguard beside eager PyTorch, torch.compile, verl, TRL and a floor.
 
 Markdown goes to stdout and progress to stderr. Only ratios from one run are comparable.
 """

@@ -34,7 +34,7 @@ def restart_keeping_freed_memory() -> None:
 
 
 def separate_compiler_caches() -> None:
-    """Inductor would reuse code that it made for another ATEN_CPU_CAPABILITY, and compute garbage."""
+    """Inductor would reuse code made for another ATEN_CPU_CAPABILITY, and compute garbage."""
     capability = torch.backends.cpu.get_cpu_capability().replace(" ", "")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(cache_dir(), capability))
 

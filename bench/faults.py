@@ -1,6 +1,6 @@
 """Flips bits in the gradients of real training runs, and counts what each sentinel rule catches.
 
-The runs are clean. Each is recorded once, and replayed through the Sentinel's own history and rules.
+Each run is clean. It is recorded once, and replayed through the Sentinel's own history and rules.
 At each step, elements drawn at random have each of their bits flipped in turn, and every flip is
 judged alone against the clean history. Markdown goes to stdout and progress to stderr.
 """

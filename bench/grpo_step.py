@@ -1,4 +1,4 @@
-"""All the math of one GRPO step after the log-probs: metrics, weights, advantages, loss, KL, backward."""
+"""One GRPO step after the log-probs: metrics, weights, advantages, loss, KL and backward."""
 
 from torch import Tensor
 

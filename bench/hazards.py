@@ -1,4 +1,4 @@
-"""Batches with the faults that RL training meets, each beside the batch that it should amount to."""
+"""Batches with the faults that RL training meets, each beside the batch that it amounts to."""
 
 import math
 from collections.abc import Callable

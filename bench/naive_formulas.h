@@ -36,6 +36,31 @@ inline Tensor cispo(const Tensor& log_probs, const Tensor& old_log_probs, const 
   return -masked_mean(ratio * advantages * log_probs, mask, mask.count_nonzero());
 }
 
+inline Tensor row_means(const Tensor& x, const Tensor& mask) {
+  return (x * mask).sum(-1) / mask.sum(-1);
+}
+
+/// `advantages` has one value for each row.
+inline Tensor gspo(const Tensor& log_probs, const Tensor& old_log_probs, const Tensor& advantages,
+                   const Tensor& mask) {
+  const Tensor ratio = row_means(log_probs - old_log_probs, mask).exp();
+  return -(advantages * ratio).minimum(advantages * ratio.clamp(0.8, 1.2)).mean();
+}
+
+inline Tensor sapo(const Tensor& log_probs, const Tensor& old_log_probs, const Tensor& advantages,
+                   const Tensor& mask) {
+  const Tensor tau = 1.05 - 0.05 * (advantages > 0);
+  const Tensor gate = (tau * ((log_probs - old_log_probs).exp() - 1)).sigmoid() * 4 / tau;
+  return -row_means(advantages * gate, mask).mean();
+}
+
+inline Tensor gmpo(const Tensor& log_probs, const Tensor& old_log_probs, const Tensor& advantages,
+                   const Tensor& mask) {
+  const Tensor sign = advantages.sign();
+  const Tensor clipped = sign * (sign * (log_probs - old_log_probs)).clamp_max(0.2);
+  return -(row_means(advantages, mask) * row_means(clipped, mask).exp()).mean();
+}
+
 inline Tensor k3(const Tensor& log_probs, const Tensor& ref_log_probs, const Tensor& mask) {
   const Tensor log_ratio = ref_log_probs - log_probs;
   return masked_mean(log_ratio.exp() - log_ratio - 1, mask, mask.count_nonzero());
@@ -56,6 +81,47 @@ inline Tensor discounted_returns(const Tensor& rewards, double gamma) {
   return returns.t();
 }
 
+inline Tensor td_errors(const Tensor& rewards, const Tensor& values, double gamma) {
+  Tensor later = values.roll(-1, -1);
+  later.select(-1, -1).zero_();
+  return rewards + gamma * later - values;
+}
+
+/// The targets for the value function.
+inline Tensor vtrace(const Tensor& rewards, const Tensor& values, const Tensor& log_probs,
+                     const Tensor& behavior_log_probs, double gamma) {
+  const Tensor ratio = (log_probs - behavior_log_probs).exp().clamp_max(1);
+  const Tensor decay = (gamma * ratio).t().contiguous();
+  const Tensor sums = (ratio * td_errors(rewards, values, gamma)).t().contiguous();
+  for (int64_t step = sums.size(0) - 2; step >= 0; --step)
+    sums[step].addcmul_(sums[step + 1], decay[step]);
+  return values + sums.t();
+}
+
+/// The truncated weights and their effective sample size.
+inline Tensors rollout_correction(const Tensor& log_probs, const Tensor& rollout,
+                                  const Tensor& mask) {
+  const Tensor weights = (log_probs - rollout).exp().clamp_max(2) * mask;
+  return {weights, weights.sum().square() / (weights.square().sum() * mask.count_nonzero())};
+}
+
+/// Three of the drift metrics: `kl`, `k3_kl` and `training_ppl`.
+inline Tensors rollout_metrics(const Tensor& log_probs, const Tensor& rollout, const Tensor& mask) {
+  return {masked_mean(rollout - log_probs, mask, mask.count_nonzero()),
+          k3(rollout, log_probs, mask), (-row_means(log_probs, mask)).exp().mean()};
+}
+
+inline Tensor tanh_normal_log_prob(const Tensor& u, const Tensor& loc, const Tensor& scale) {
+  const Tensor normal = -((u - loc) / scale).square() / 2 - scale.log() - std::log(2 * M_PI) / 2;
+  return normal + 2 * u.cosh().log();
+}
+
+inline Tensor sample_top_p(const Tensor& logits, double top_p) {
+  const auto [sorted, order] = logits.softmax(-1).sort(-1, /*descending=*/true);
+  const Tensor kept = sorted * (sorted.cumsum(-1) - sorted < top_p);
+  return order.gather(-1, kept.multinomial(1)).squeeze(-1);
+}
+
 /// The sum of the log-probs of token 0 and of the entropies.
 inline Tensor token_log_probs(const Tensor& logits) {
   const Tensor log_probs = logits.log_softmax(-1);
@@ -65,6 +131,13 @@ inline Tensor token_log_probs(const Tensor& logits) {
 inline Tensor categorical_kl(const Tensor& p_logits, const Tensor& q_logits) {
   const Tensor p = p_logits.log_softmax(-1);
   return (p.exp() * (p - q_logits.log_softmax(-1))).sum();
+}
+
+inline Tensor categorical_js(const Tensor& p_logits, const Tensor& q_logits) {
+  const Tensor p = p_logits.log_softmax(-1);
+  const Tensor q = q_logits.log_softmax(-1);
+  const Tensor middle = p.logaddexp(q) - std::log(2);
+  return (p.exp() * (p - middle) + q.exp() * (q - middle)).sum() / 2;
 }
 
 /// The mean, variance, minimum and maximum.

@@ -53,7 +53,7 @@ def judge(contest: Contest, hazard: Hazard, side: str) -> str:
         return REFUSED
     if not all(result.isfinite().all() for result in results):
         return NONFINITE
-    # A peer's own float64 result has its own constants and conventions. If there is none, the textbook's serves.
+    # A peer's float64 result has its own constants and conventions. Failing that, the textbook's.
     own = contest.sides[side] if side != "rlguard" else contest.truth
     for formula in (own, contest.truth):
         expected = _results(contest, formula, meant.exact())

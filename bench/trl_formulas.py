@@ -61,7 +61,7 @@ def loss(
 
 
 def ppo(log_probs: Tensor, old: Tensor, advantages: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
-    """With the results of `textbook.ppo`. TRL logs no KL here, but a mean entropy that costs the same."""
+    """With the results of `textbook.ppo`. In place of the KL, TRL logs a mean entropy."""
     value, metrics = loss(log_probs, mask, {"old_per_token_logps": old, "advantages": advantages})
     # Only the untimed check of agreement runs in float64.
     kl = (

@@ -3,8 +3,8 @@
 On clean data the two follow each other. Then faults are planted: NaN reference log-probs, as from a
 float16 copy of the model, an infinite reward, and a flipped bit in a gradient.
 
-Needs `pip install trl matplotlib`. Exits nonzero unless the clean losses agree and only rlguard's run
-survives the faults.
+Needs `pip install trl matplotlib`. Exits nonzero unless the clean losses agree and only rlguard's
+run survives the faults.
 """
 
 import argparse

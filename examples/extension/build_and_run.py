@@ -1,4 +1,4 @@
-"""Builds grpo_loss.cpp against the installed rlguard, and backpropagates through it. Needs ninja."""
+"""Builds grpo_loss.cpp against the installed rlguard, and backpropagates. Needs ninja."""
 
 from pathlib import Path
 

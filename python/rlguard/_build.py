@@ -39,7 +39,8 @@ def _rebuild_advice() -> str:
     pip = f"{sys.executable} -m pip install"
     return (
         f"Build it again for this torch, from rlguard's source folder or git URL:\n"
-        f"  {pip} scikit-build-core && {pip} --force-reinstall --no-deps --no-cache-dir --no-build-isolation ."
+        f"  {pip} scikit-build-core && "
+        f"{pip} --force-reinstall --no-deps --no-cache-dir --no-build-isolation ."
     )
 
 
@@ -60,5 +61,6 @@ def load() -> None:
         torch.ops.load_library(str(LIBRARY))  # type: ignore[no-untyped-call]
     except OSError as error:
         raise ImportError(
-            f"rlguard: {LIBRARY} does not fit this build of torch {torch.__version__}. {_rebuild_advice()}"
+            f"rlguard: {LIBRARY} does not fit this build of torch {torch.__version__}. "
+            + _rebuild_advice()
         ) from error

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.futures import Future
 from torch.utils._pytree import tree_leaves
 
 Observe = Callable[[list[tuple[str, Tensor]]], None]
-CommunicationHook = Callable[[Any, dist.GradBucket], Future[Tensor]]
+CommunicationHook = Callable[[Any, GradBucket], Future[Tensor]]
 
 
 def _is_tracked(value: Any) -> bool:
@@ -48,7 +48,7 @@ def _watch_outputs(observe: Observe, name: str, _: nn.Module, __: Any, output: A
 
 
 class Watch:
-    """The hooks of :meth:`Sentinel.watch`. ``remove()``, or the end of a ``with``, takes them off."""
+    """The hooks of :meth:`Sentinel.watch`. ``remove()``, or the end of a ``with``, ends them."""
 
     def __init__(self, observe: Observe, layers: Iterable[tuple[str, nn.Module]]) -> None:
         outside_graphs: Callable[..., Any] = torch.compiler.disable
@@ -76,7 +76,7 @@ def before_reduction(
 ) -> CommunicationHook:
     """``names`` is by the parameters' ids."""
 
-    def check_bucket(state: Any, bucket: dist.GradBucket) -> Future[Tensor]:
+    def check_bucket(state: Any, bucket: GradBucket) -> Future[Tensor]:
         gradients = [bucket.buffer()] if bucket.buffer().is_sparse else bucket.gradients()
         pairs = zip(map(id, bucket.parameters()), gradients, strict=True)
         observe([(names[key], gradient) for key, gradient in pairs if key in names])

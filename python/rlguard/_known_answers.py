@@ -1,4 +1,4 @@
-"""Calls whose answers are known in closed form. They are large enough to use every lane and thread."""
+"""Calls whose answers are known in closed form, large enough to use every lane and thread."""
 
 from __future__ import annotations
 
@@ -97,6 +97,7 @@ def _token_log_probs(device: torch.device) -> Answers:
     logits = _filled(20, device, torch.bfloat16).masked_fill(_steps(device) >= 4000, -math.inf)
     scored = rlguard.token_log_probs(logits, torch.arange(_ROWS, device=device), temperature=1e-3)
     yield scored.value, -math.log(4000)
+    assert scored.entropy is not None
     yield scored.entropy, math.log(4000)
 
 
@@ -111,6 +112,6 @@ def _sampling(device: torch.device) -> Answers:
 @_known
 def _clip_grad_norm(device: torch.device) -> Answers:
     parameter = _filled(0, device).requires_grad_()
-    parameter.grad = _filled(3e19, device)
+    parameter.grad = gradient = _filled(3e19, device)
     yield rlguard.clip_grad_norm_(parameter, 1.0).value, 3e19 * math.sqrt(_ROWS * _WIDTH)
-    yield parameter.grad, (_ROWS * _WIDTH) ** -0.5
+    yield gradient, (_ROWS * _WIDTH) ** -0.5

@@ -86,8 +86,9 @@ class _Parcel:
             merged = self._put(_Kind.RUNNING, [item.count, item.mean, item.var])
             return lambda: _with_state(item, merged())
         raise TypeError(
-            "merge_across: items must be Health, Stats, RunningStats, Loss, Means or tensors, but got "
-            f"{type(item).__name__}; rollout metrics and other reductions take a `group` of their own"
+            "merge_across: items must be Health, Stats, RunningStats, Loss, Means or tensors, "
+            f"but got {type(item).__name__}; rollout metrics and other reductions take a `group` "
+            "of their own"
         )
 
 

@@ -1,4 +1,4 @@
-"""Each test uses rlguard from outside the checkout, as the docs say. `./run test-installed` runs them."""
+"""Uses rlguard from outside the checkout, as the docs say. `./run test-installed` runs these."""
 
 import importlib.metadata
 import os
@@ -42,7 +42,8 @@ def repository(tmp_path_factory):
     run_shell(
         """git -C "$ROOT" ls-files -z --cached --others --exclude-standard |
           tar -C "$ROOT" --null --ignore-failed-read -T - -c | tar -x
-        git init -q -b main && git add -A && git -c user.name=test -c user.email=test commit -qm copy""",
+        git init -q -b main && git add -A &&
+        git -c user.name=test -c user.email=test commit -qm copy""",
         folder,
         ROOT=ROOT,
     )

@@ -120,7 +120,8 @@ def test_from_source_brings_no_tests_and_no_flags(way, build_type, repository, t
 def test_the_scalar_formulas_need_no_torch(prefix, tmp_path, shell):
     write_trainer(
         tmp_path,
-        "set(RLGUARD_TORCH_ROOT nowhere CACHE PATH none)\nfind_package(rlguard REQUIRED COMPONENTS scalar)",
+        "set(RLGUARD_TORCH_ROOT nowhere CACHE PATH none)\n"
+        "find_package(rlguard REQUIRED COMPONENTS scalar)",
     )
     lists = tmp_path / "CMakeLists.txt"
     lists.write_text(lists.read_text().replace("rlguard::rlguard", "rlguard::scalar"))
@@ -138,8 +139,9 @@ def test_the_scalar_formulas_compile_for_a_gpu(prefix, tmp_path, shell):
         + """
         template <class T> __global__ void all(T* x) {
           using namespace rlguard::scalar;
-          x[0] = log_ratio(x[1], x[2]).slope + cispo(x[1], x[2], x[3]).value + sapo(x[1], x[2], x[3]).slope +
-                 kl_estimate(x[1], x[2]).value + value_loss(x[1], x[2], x[3]).slope + log1mexp(x[1]).value +
+          x[0] = log_ratio(x[1], x[2]).slope + cispo(x[1], x[2], x[3]).value +
+                 sapo(x[1], x[2], x[3]).slope + kl_estimate(x[1], x[2]).value +
+                 value_loss(x[1], x[2], x[3]).slope + log1mexp(x[1]).value +
                  tanh_normal_log_prob(x[1], x[2], x[3]).slope;
         }
         template __global__ void all(float*);

@@ -1,4 +1,4 @@
-"""What each process of test_ranks.py does. Rank 0 keeps nothing, and the last rank has the faults."""
+"""What each process of test_ranks.py does. Rank 0 keeps nothing, and the last has the faults."""
 
 import copy
 import ctypes

@@ -136,7 +136,8 @@ def test_verl_loads_it_by_its_variable(module, first_import, owners):
     program = f"""
 import {first_import}
 from verl.trainer.ppo import core_algos as a
-used = a.get_policy_loss_fn("rlguard_gspo"), a.get_policy_loss_fn("vanilla"), a.compute_gae_advantage_return
+used = a.get_policy_loss_fn("rlguard_gspo"), a.get_policy_loss_fn("vanilla")
+used += (a.compute_gae_advantage_return,)
 print(*(getattr(f, "func", f).__module__.partition(".")[0] for f in used))
 """
     environment = os.environ | {"VERL_USE_EXTERNAL_MODULES": module}

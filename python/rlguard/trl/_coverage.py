@@ -19,12 +19,11 @@ def check_config(args: Any) -> None:
         refuse(f"loss_type={args.loss_type!r}")
     if args.importance_sampling_level != "token" and args.loss_type in ("cispo", "sapo"):
         refuse(
-            f"importance_sampling_level={args.importance_sampling_level!r} with loss_type={args.loss_type!r}"
+            f"importance_sampling_level={args.importance_sampling_level!r} "
+            f"with loss_type={args.loss_type!r}"
         )
     if args.loss_type == "cispo" and high < 1:
-        refuse(
-            f"epsilon_high={high} with loss_type='cispo', where it is a cap of at least 1 on the ratio"
-        )
+        refuse(f"epsilon_high={high} with loss_type='cispo', where it caps the ratio at 1 or more")
     if args.delta is not None and args.delta < 1 + high:
         refuse(f"delta={args.delta}, which is below 1 + epsilon_high")
     if args.use_adaptive_entropy:

@@ -18,9 +18,8 @@ class Objective:
     ) -> None:
         self._trainer, self._inputs = trainer, inputs
         self._log_probs, self._entropies = log_probs, entropies
-        self._old = inputs.get("old_per_token_logps")
-        if self._old is None:
-            self._old = log_probs.detach()
+        old = inputs.get("old_per_token_logps")
+        self._old: Tensor = log_probs.detach() if old is None else old
         self._advantages = inputs["advantages"].reshape(len(log_probs), -1)
         self._corrects = trainer.use_vllm and trainer.vllm_importance_sampling_correction
         self._training = trainer.model.training

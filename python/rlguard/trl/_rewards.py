@@ -11,7 +11,7 @@ _EPS = 1e-4
 
 
 def screened(rewards: Tensor) -> tuple[Tensor, rlguard.Health]:
-    """NaN is TRL's word for "does not apply". A completion with an infinite reward, or none, is bad."""
+    """To TRL, NaN means "does not apply". A completion is bad with an infinite reward, or none."""
     applies = ~rewards.isnan()
     kept = applies | ~applies.any(1, keepdim=True)
     result = rlguard.screen([rewards], kept, on_nonfinite="skip_row")

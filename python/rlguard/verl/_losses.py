@@ -15,7 +15,7 @@ _HEALTH_FIELDS = ("kept", "used", "bad", "clamped", "saturated", "empty_rows")
 
 
 def _aggregation(mode: str, mask: Tensor, batch: dict[str, Any]) -> tuple[dict[str, Any], float]:
-    """The options that do what ``agg_loss`` does with the global batch, and a factor on the loss."""
+    """Options that do what ``agg_loss`` does with the global batch, and a factor on the loss."""
     ranks = batch.get("dp_size", 1)
     if mode == "token-sum":
         return {"reduction": "sum"}, ranks

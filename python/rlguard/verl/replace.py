@@ -1,4 +1,4 @@
-"""Puts rlguard's functions under verl's own names, so that a job's configuration need not change."""
+"""Puts rlguard's functions under verl's own names, so that a job's configuration can stay."""
 
 from verl.trainer.ppo import core_algos
 

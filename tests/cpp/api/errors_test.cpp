@@ -132,7 +132,7 @@ TEST_F(Errors, Temperature) {
       "apply_temperature: temperature must be on the device of logits (cpu), but got meta");
   EXPECT_REFUSED(ValueError, apply_temperature_(ones({1, 3}).expand({2, 3}), 1.0),
                  "apply_temperature_: logits must have memory of its own for each element, but got "
-                 "an expanded tensor");
+                 "an expanded or overlapping tensor");
 }
 
 TEST_F(Errors, Normalization) {
