@@ -18,7 +18,7 @@ struct Cause {
   double low, high;  ///< The range in which it would have passed.
   int64_t step;      ///< The number of earlier checks.
   int64_t rank;
-  bool new_baseline;  ///< This fault ended a streak, and the history begins again.
+  bool new_baseline;  ///< Such faults have lasted or recurred, so their size now passes.
 };
 
 /// The tensors are 0-dim and on the gradients' device. Only `str`, `cause` and printing wait for
@@ -47,7 +47,7 @@ struct SentinelOptions {
                                            1e5};  ///< The same for the jump test of "npu_norm".
   int64_t window = 4096;                          ///< The nonzero gradients that "shape" remembers.
   std::optional<int64_t> warmup = std::nullopt;   ///< Those that a rule sees before it judges.
-  int64_t patience = 8;  ///< After so many finite faults in a row, the history begins again.
+  int64_t patience = 8;  ///< The finite faults after which a change becomes the baseline.
   Group group = {};      ///< All its ranks get the same verdict.
   Reporter reporter = {};
 };

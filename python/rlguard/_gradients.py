@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from types import GeneratorType
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -24,12 +26,12 @@ def scan_tensors(
 ) -> TensorScan:
     """The peak, norm and nonfinite counts of each tensor, from one read. Dtypes may be mixed.
 
-    Names, from a mapping or from pairs, appear in the health.
+    Names, from a mapping or from pairs, appear in the health. Of a DTensor, this rank's part is read.
     """
     pairs = named("scan_tensors", "tensors", tensors)
     sizes, counts, total_norm, health = call(
         ops.scan_tensors.default,
-        [tensor for _, tensor in pairs],
+        [_shards.local(tensor) for _, tensor in pairs],
         names=[name for name, _ in pairs],
         on_nonfinite=on_nonfinite,
     )
@@ -49,14 +51,20 @@ def scan_tensors(
     )
 
 
-def _gradient_of(parameter: Tensor) -> Tensor:
-    """Dense and local. A missing one is empty, so that every rank has the same list."""
-    if parameter.grad is None:
-        return torch.empty(0, device=parameter.device)
-    if parameter.grad.is_sparse:
-        parameter.grad = parameter.grad.coalesce()
-        return parameter.grad._values()
-    return _shards.local(parameter.grad)
+def _gradients_of(pairs: list[tuple[str, Tensor]]) -> tuple[list[str], list[Tensor]]:
+    """Dense and local. A missing or repeated one is empty, so every rank has the same list."""
+    names, gradients, seen = [], [], set()
+    for owner, parameter in pairs:
+        gradient, name = parameter.grad, f"{owner}.grad"
+        if gradient is None or id(gradient) in seen:
+            gradient = torch.empty(0, device=parameter.device)
+        elif gradient.is_sparse:
+            parameter.grad = gradient.coalesce()
+            gradient, name = parameter.grad._values(), f"{name}.values"
+        seen.add(id(parameter.grad))
+        names.append(name)
+        gradients.append(_shards.local(gradient))
+    return names, gradients
 
 
 def clip_grad_norm_(
@@ -73,6 +81,8 @@ def clip_grad_norm_(
     only where each of its ranks holds other parameters, or other parts of them.
     """
     pairs = distinct(named(_CLIP, "parameters", parameters))
+    if not pairs and isinstance(parameters, GeneratorType):
+        warnings.warn(f"{_CLIP}: parameters is a generator with nothing left", stacklevel=2)
     dtensors = [parameter for _, parameter in pairs if _shards.is_dtensor(parameter)]
     shares_plain_tensors = group is None and bool(dtensors)
     if shares_plain_tensors:
@@ -86,12 +96,13 @@ def clip_grad_norm_(
     copies = [
         k for k, (name, p) in enumerate(pairs) if p.grad is not None and is_copy(name, p.grad)
     ]
+    names, gradients = _gradients_of(pairs)
     return reduced(
         call(
             ops.clip_grad_norm_.default,
-            [_gradient_of(parameter) for _, parameter in pairs] or [torch.empty(0)],
+            gradients or [torch.empty(0)],
             max_norm,
-            names=[f"{name}.grad" for name, _ in pairs] or None,
+            names=names or None,
             on_nonfinite=on_nonfinite,
             group=_shards.group_name(_CLIP, group),
             copies=copies or None,

@@ -70,7 +70,8 @@ class _Parcel:
         if isinstance(item, Means):
             names = sorted(item.metrics)
             merged = self._put(
-                _Kind.MEANS, [torch.as_tensor(item.count), *map(item.metrics.__getitem__, names)]
+                _Kind.MEANS,
+                [torch.as_tensor(x) for x in (item.count, *map(item.metrics.get, names))],
             )
             return lambda: Means(dict(zip(names, merged()[1:], strict=True)), merged()[0])
         if isinstance(item, Loss):
@@ -108,7 +109,7 @@ def merge_across(*items: Any, group: ProcessGroup | None = None) -> tuple[Any, .
 
     Items are :class:`Health`, :class:`Stats`, :class:`RunningStats`, :class:`Means`, a
     :class:`Loss` (its metrics and health), or a tensor, which is summed. Every rank gives the same
-    kinds and shapes in the same order. ``group`` is the whole world by default.
+    kinds, shapes and metric names in the same order. ``group`` is the whole world by default.
     """
     parcel = _Parcel()
     results = [parcel.add(item) for item in items]

@@ -39,8 +39,9 @@ class Sentinel(Stateful):
     ``RLGUARD_SENTINEL``, or else ``"log"``. Reports go to the logger ``rlguard``.
 
     ``levels`` are the rule's thresholds of a warning and of a fault. After ``patience`` finite
-    faults in a row the history begins again. All ranks of ``group`` get the same verdict; for
-    DTensors it is by default the ranks that hold them.
+    faults a change may become the baseline. All ranks of ``group`` get the same verdict; for
+    DTensors it is by default the ranks that hold them. Given a module, it follows that module's
+    parameters when they are replaced, as by FSDP.
     """
 
     def __init__(
@@ -61,9 +62,10 @@ class Sentinel(Stateful):
             "Sentinel", int, "an integer", window=window, warmup=warmup or 0, patience=patience
         )
         self._parameters = distinct(named("Sentinel", "parameters", named_parameters))
-        dtensors = [tensor for _, tensor in self._parameters if _shards.is_dtensor(tensor)]
-        if group is None and dtensors:
-            group = _shards.group_of("Sentinel", dtensors)
+        self._module = named_parameters if isinstance(named_parameters, nn.Module) else None
+        self._has_checked = False
+        if group is None:
+            group = self._group_of_shards()
         self._has_group = group is not None
         self._core = classes._Sentinel(
             [name for name, _ in self._parameters],
@@ -77,6 +79,38 @@ class Sentinel(Stateful):
             patience,
             _shards.group_name("Sentinel", group),
         )
+
+    def _group_of_shards(self) -> ProcessGroup | None:
+        dtensors = [tensor for _, tensor in self._parameters if _shards.is_dtensor(tensor)]
+        return _shards.group_of("Sentinel", dtensors) if dtensors else None
+
+    def _join(self, group: ProcessGroup | None) -> None:
+        if group is not None:
+            self._core.join(_shards.group_name("Sentinel", group))
+            self._has_group = True
+
+    def _gradients(self) -> list[Tensor | None]:
+        parameters = [parameter for _, parameter in self._parameters]
+        if self._module is not None:
+            now = list(self._module.parameters())
+            if len(now) != len(parameters):
+                raise ValueError(
+                    f"Sentinel: the module must keep its {len(parameters)} parameters, "
+                    f"but now has {len(now)}"
+                )
+            self._parameters = [
+                (name, p) for (name, _), p in zip(self._parameters, now, strict=True)
+            ]
+            parameters = list(now)
+            if not self._has_group:
+                self._join(self._group_of_shards())
+        gradients = [parameter.grad for parameter in parameters]
+        if not self._has_checked and self._module is None and all(g is None for g in gradients):
+            _logger.warning(
+                "Sentinel: no parameter has a gradient; if they were replaced, pass the module"
+            )
+        self._has_checked = True
+        return gradients
 
     @property
     def mode(self) -> str:
@@ -98,7 +132,7 @@ class Sentinel(Stateful):
         kinds = (numbers.Real, Tensor, type(None))
         check_types("Sentinel", kinds, "a number or a tensor", loss_scale=loss_scale)
         if gradients is None:
-            gradients = [parameter.grad for _, parameter in self._parameters]
+            gradients = self._gradients()
         results = self._core.check(
             [None if gradient is None else _shards.local(gradient) for gradient in gradients],
             float(loss_scale) if isinstance(loss_scale, numbers.Real) else None,
@@ -154,8 +188,7 @@ class Sentinel(Stateful):
             "Sentinel", nn.parallel.DistributedDataParallel, "a DistributedDataParallel", ddp=ddp
         )
         if not self._has_group:
-            self._core.join(_shards.group_name("Sentinel", ddp.process_group))
-            self._has_group = True
+            self._join(ddp.process_group)
         if hook is None:
             state, hook = ddp.process_group, allreduce_hook
         names = {id(parameter): name for name, parameter in self._parameters}

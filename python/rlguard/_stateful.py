@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -20,6 +20,9 @@ class Stateful:
     """Holds an object of ``torch.classes.rlguard``."""
 
     _core: Any
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(f"{type(self).__name__} cannot be pickled or copied; use its state_dict()")
 
     def _pass_on_news(self, report: Callable[[str], None]) -> None:
         messages, fault = self._core.news()

@@ -25,7 +25,7 @@ class Cause:
     high: float
     step: int  # The number of earlier checks.
     rank: int
-    new_baseline: bool  # This fault ended a streak, and the history begins again.
+    new_baseline: bool  # Such faults have lasted or recurred, so their size now passes.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,7 +50,9 @@ class Verdict:
 
     def step(self, optimizer: Optimizer) -> None:
         """Steps the optimizer if ``ok``. A fused one decides on the device; others wait for it."""
-        if not getattr(optimizer, "_step_supports_amp_scaling", False):
+        # Fused SGD leaves its momentum uninitialised if it skips its first step.
+        is_new = not optimizer.state and any(g.get("momentum") for g in optimizer.param_groups)
+        if is_new or not getattr(optimizer, "_step_supports_amp_scaling", False):
             if self.ok:
                 optimizer.step()
             return

@@ -40,9 +40,10 @@ Reduced clip_grad_norm_(const NamedTensors& parameters, double max_norm,
     TORCH_CHECK_TYPE(parameter.defined(), "clip_grad_norm_: ", name,
                      " must be a tensor, but got an undefined one");
     at::Tensor& gradient = parameter.mutable_grad();
-    if (gradient.defined() && gradient.is_sparse()) gradient = gradient.coalesce();
-    const bool tied = !seen.insert(parameter.unsafeGetTensorImpl()).second;
-    names.push_back(name + ".grad");
+    if (gradient.defined() && gradient.is_sparse() && !gradient.is_coalesced())
+      gradient = gradient.coalesce();
+    const bool tied = !seen.insert(gradient.unsafeGetTensorImpl()).second;
+    names.push_back(api::gradient_name(name, gradient));
     gradients.push_back(api::elements_of(tied ? at::Tensor() : gradient, parameter.device()));
   }
   if (gradients.empty()) {

@@ -12,4 +12,9 @@ inline at::Tensor elements_of(const at::Tensor& gradient, at::Device device) {
   return gradient.is_sparse() ? gradient._values() : gradient;
 }
 
+/// What `elements_of` gives, for a message.
+inline std::string gradient_name(const std::string& parameter, const at::Tensor& gradient) {
+  return parameter + (gradient.defined() && gradient.is_sparse() ? ".grad.values" : ".grad");
+}
+
 }  // namespace rlguard::api

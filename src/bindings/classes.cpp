@@ -172,7 +172,10 @@ void bind_replay(torch::Library& library) {
            })
       .def("advance", [](Self self, const at::Tensor& readings, const at::Tensor& sites,
                          const at::Tensor& level) {
-        self->history.advance(Replay::columns(readings), sites, level);
+        const monitor::Readings now = Replay::columns(readings);
+        self->history.advance(
+            now, sites,
+            {level, now.peak.gt(0).any(), self->history.assess(now, sites).misshapen.any()});
       });
 }
 

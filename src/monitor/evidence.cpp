@@ -39,8 +39,8 @@ std::filesystem::path save_evidence(const std::filesystem::path& folder, int64_t
   for (const Recorded& call : calls) {
     const auto entry = new_dict(), inputs = new_dict();
     for (const auto& [name, tensor] : call.inputs) {
-      inputs.insert_or_assign(name,
-                              tensor.to(at::kCPU, tensor.scalar_type(), false, /*copy=*/true));
+      inputs.insert_or_assign(
+          name, tensor.to(at::kCPU, tensor.scalar_type(), false, /*copy=*/true).to_dense());
     }
     entry.insert("name", call.name);
     entry.insert("health", Health(call.health).str());

@@ -12,6 +12,13 @@ struct Assessment {
   at::Tensor level, test;
   at::Tensor excess;     ///< 1 at the fault level.
   at::Tensor low, high;  ///< The range of the level below, or of kFine.
+  at::Tensor misshapen;  ///< It fails some test other than kPeakTest.
+};
+
+/// What all ranks together made of a step, as 0-dim tensors.
+struct Outcome {
+  at::Tensor level;
+  at::Tensor has_gradient, misshapen;  ///< Bool: true of some tensor.
 };
 
 class History {
@@ -27,8 +34,8 @@ class History {
   /// Gives kOverflow for the kNonfinite step of a scaled loss, unless too many have come in a row.
   at::Tensor excuse_overflow(const at::Tensor& level) const;
 
-  /// Ends a step of the given level. Says whether the history begins again.
-  at::Tensor advance(const Readings& now, const at::Tensor& sites, const at::Tensor& level);
+  /// Ends a step. Says whether its fault has set a new baseline.
+  at::Tensor advance(const Readings& now, const at::Tensor& sites, const Outcome& outcome);
 
   void save(StateDict& state, int64_t count);
   /// Changes nothing if it throws.
@@ -39,6 +46,7 @@ class History {
   int64_t warmup_, patience_;
   at::Tensor memory_, seen_;
   at::Tensor faults_, overflows_;  ///< In a row.
+  at::Tensor surges_;              ///< Faults of size alone, since the last new baseline.
 };
 
 }  // namespace rlguard::monitor

@@ -16,6 +16,7 @@ struct Sighting {
 class Observations {
  public:
   void add(const std::vector<Sighting>& sightings);
+  bool empty() const { return sites_.empty(); }
   bool has(int64_t site) const { return site < std::ssize(present_) && present_[site]; }
 
   /// There must be at least one. They are gathered on the device of `loss_scale`.
@@ -23,6 +24,7 @@ class Observations {
 
   const Readings& readings() const { return readings_; }
   const at::Tensor& sites() const { return device_sites_; }
+  at::Tensor misshapen() const { return assessment_.misshapen.any(); }
   Health health() const;
   /// This rank's verdict, with zeros for the step and the rank.
   at::Tensor record() const;

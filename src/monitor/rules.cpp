@@ -63,7 +63,10 @@ class Shape final : public Rule {
     const auto over = [&](const at::Tensor& other) {
       return at::where(now.runner_up.gt(0), now.peak.div(other), 0);
     };
-    return at::stack({over(now.runner_up), over(rest_of(now)), now.peak}, 1);
+    // A flip that passed during the warm-up would blind every test for a whole window.
+    const at::Tensor gap = over(now.runner_up);
+    const at::Tensor absurd = gap.gt(kAbsurdGap).logical_and(now.nonzero.ge(kManyElements));
+    return at::stack({gap.masked_fill(absurd, math::kInfinity), over(rest_of(now)), now.peak}, 1);
   }
 
   /// The window is a ring of blocks, each with the records of its steps.
@@ -82,6 +85,7 @@ class Shape final : public Rule {
  private:
   static constexpr int64_t kFeatures = 3, kBlocks = 16;
   static constexpr double kUsualGap = 3.9, kGapMargin = 1.35, kCrestMargin = 2.25, kPeakMargin = 8;
+  static constexpr double kAbsurdGap = 1e4, kManyElements = 16;
 
   /// Under a very high peak the subtraction is all rounding, so the runner-up, a bound, stands in.
   static at::Tensor rest_of(const Readings& now) {

@@ -40,7 +40,8 @@ class Rule {
   /// `memory` has a row for each gradient, and `seen` counts what has entered it.
   virtual std::vector<Trial> trials(const Readings& now, const at::Tensor& memory,
                                     const at::Tensor& seen) const = 0;
-  /// What is remembered of each gradient: a row of values that are not negative.
+  /// What is remembered of each gradient: a row of values that are not negative. A row that is not
+  /// finite is left out.
   virtual at::Tensor features(const Readings& now) const = 0;
   virtual at::Tensor remember(const at::Tensor& features, const at::Tensor& memory,
                               const at::Tensor& seen) const = 0;

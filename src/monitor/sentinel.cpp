@@ -1,6 +1,9 @@
 #include "rlguard/sentinel.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
@@ -102,7 +105,8 @@ class Sentinel::Core {
     const std::scoped_lock lock(mutex_);
     std::vector<Sighting> sightings;
     for (const auto& [name, gradient] : gradients.items("gradients")) {
-      if (gradient.defined()) sightings.push_back(sighting(site_of(name), gradient));
+      if (gradient.defined())
+        sightings.push_back(sighting(site_of(name), gradient, gradient.device()));
     }
     observations_.add(sightings);
   }
@@ -123,15 +127,17 @@ class Sentinel::Core {
     }
 
     std::vector<at::Tensor> dense;
-    std::vector<Sighting> unseen;
+    std::vector<Sighting> unseen, again;
     for (int64_t site = 0; site < std::ssize(gradients); ++site) {
-      Sighting next = sighting(site, api::elements_of(gradients[site], device));
+      Sighting next = sighting(site, gradients[site], device);
       dense.push_back(next.gradient);
-      if (!observations_.has(site)) unseen.push_back(std::move(next));
+      (observations_.has(site) ? again : unseen).push_back(std::move(next));
     }
     observations_.add(unseen);
+    Observations reduced;
+    reduced.add(again);
     const bool scaled = loss_scale.number() || loss_scale.tensor().value_or(at::Tensor()).defined();
-    Verdict verdict = decide(std::exchange(observations_, {}), scale, scaled);
+    Verdict verdict = decide(std::exchange(observations_, {}), std::move(reduced), scale, scaled);
     if (mode() == "skip")
       ops::rescale(dense, verdict.record[kLevel].lt(int64_t{kFault}).to(scale.scalar_type()));
     reports_.post(verdict.record);
@@ -190,10 +196,10 @@ class Sentinel::Core {
     return entry->second;
   }
 
-  Sighting sighting(int64_t site, const at::Tensor& gradient) const {
+  Sighting sighting(int64_t site, const at::Tensor& gradient, at::Device device) const {
     const bool is_activation = site >= std::ssize(parameters_);
-    Sighting next{site, names_[site] + (is_activation ? "" : ".grad"),
-                  api::elements_of(gradient, gradient.device()), is_activation};
+    Sighting next{site, is_activation ? names_[site] : api::gradient_name(names_[site], gradient),
+                  api::elements_of(gradient, device), is_activation};
     ops::check_type("Sentinel", next.name, ops::Kinds::kFloating, next.gradient);
     return next;
   }
@@ -204,18 +210,35 @@ class Sentinel::Core {
     return ops::sent(sizes, at::kCPU);
   }
 
-  Verdict decide(Observations seen, const at::Tensor& scale, bool scaled) {
+  /// `reduced` holds what became of the gradients that were observed earlier. It counts only if it
+  /// is nonfinite and no rank had a fault of its own.
+  Verdict decide(Observations seen, Observations reduced, const at::Tensor& scale, bool scaled) {
     history_.fit(std::ssize(names_), scale.device());
     seen.judge(history_, scale);
-    const at::Tensor own = seen.record();
-    own[kRank].fill_(group_.rank());
-    own[kRanks].fill_(group_.size());
-    own[kStep].fill_(step_++);
-    const at::Tensor all = group_.gather(own);
-    const at::Tensor record = all.index_select(0, all.select(1, kLevel).argmax().view({1}))[0];
+    if (!reduced.empty()) reduced.judge(history_, scale);
+    const at::Tensor first = seen.record();
+    const at::Tensor own = at::stack({first, reduced.empty() ? first : reduced.record()});
+    own.select(1, kRank).fill_(group_.rank());
+    own.select(1, kRanks).fill_(group_.size());
+    own.select(1, kStep).fill_(step_++);
+    const at::Tensor flags = at::stack({seen.readings().peak.gt(0).any(), seen.misshapen()});
+    const at::Tensor all = group_.gather(at::cat({own, flags.view({2, 1}).to(at::kLong)}, 1));
+
+    const auto gravest = [](const at::Tensor& records) {
+      return records.index_select(0, records.select(1, kLevel).argmax().view({1}))[0].slice(
+          0, 0, kVerdictWords);
+    };
+    const at::Tensor early = gravest(all.select(1, 0)), late = gravest(all.select(1, 1));
+    const at::Tensor is_late =
+        early[kLevel].lt(int64_t{kFault}).logical_and(late[kLevel].eq(int64_t{kNonfinite}));
+    const at::Tensor record = at::where(is_late, late, early);
     if (scaled) record[kLevel].copy_(history_.excuse_overflow(record[kLevel]));
-    record[kNewBaseline].copy_(history_.advance(seen.readings(), seen.sites(), record[kLevel]));
-    return verdict_of(record, seen.health());
+    const at::Tensor anywhere = all.select(2, kVerdictWords).any(0);
+    record[kNewBaseline].copy_(history_.advance(seen.readings(), seen.sites(),
+                                                {record[kLevel], anywhere[0], anywhere[1]}));
+    return verdict_of(record, reduced.empty() ? seen.health()
+                                              : Health(at::where(is_late, reduced.health().tensor(),
+                                                                 seen.health().tensor())));
   }
 
   void deliver(bool wait) {

@@ -88,7 +88,9 @@ std::string describe_verdict(const at::Tensor& record, bool in_full) {
                         reading[kLevel] == kFine ? "within" : "outside", cause.low, cause.high,
                         cause.test);
   }
-  return text + (cause.new_baseline ? "; the change has lasted, so it is the new baseline" : "");
+  return text + (cause.new_baseline
+                     ? "; the change has lasted or recurred, so it is the new baseline"
+                     : "");
 }
 
 }  // namespace monitor

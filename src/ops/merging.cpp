@@ -54,7 +54,9 @@ Tensors merge_means(const Tensors& all) {
   const at::Tensor count = all[0].sum(0);
   const at::Tensor shares = at::where(count.gt(0), all[0].to(at::kDouble).div(count), 0);
   Tensors results{count};
-  for (size_t k = 1; k < all.size(); ++k) results.push_back(all[k].mul(shares).sum(0));
+  for (size_t k = 1; k < all.size(); ++k)
+    // A rank with nothing to count may give the NaN of an empty mean.
+    results.push_back(all[k].mul(shares).masked_fill(shares.eq(0), 0).sum(0));
   return results;
 }
 
@@ -99,8 +101,12 @@ void merge_across(std::vector<MergeItem>& items, const Group& group) {
   Tensors words;
   for (MergeItem& item : items) {
     if (!item.tensors[0].defined()) item.tensors[0] = empty_health(home);
-    for (const at::Tensor& tensor : item.tensors)
+    for (size_t k = 0; k < item.tensors.size(); ++k) {
+      at::Tensor& tensor = item.tensors[k];
+      const bool is_mean = item.kind == MergeItem::kMeans && k > 0;
+      if (is_mean && !tensor.is_floating_point()) tensor = tensor.to(at::kFloat);
       words.push_back(tensor.reshape({-1}).to(home, wide(tensor)).view(at::kLong));
+    }
   }
   const at::Tensor gathered = group.gather(at::cat(words));
 

@@ -14,6 +14,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import rlguard
@@ -138,8 +141,6 @@ def network():
 
 @scenario
 def fsdp_gradients_are_clipped_and_watched_as_one():
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
 
     size = dist.get_world_size()
     for shape in ((size,), (size, 1)):  # Sharded, then replicated.
@@ -199,6 +200,45 @@ def a_fault_before_the_reduction_names_its_rank_and_all_skip():
         "0.weight.grad",
         20,
     )
+
+
+@scenario
+def an_overflow_in_the_reduction_is_a_fault():
+    model = nn.parallel.DistributedDataParallel(network())
+    sentinel = rlguard.Sentinel(model.module)
+    sentinel.watch_ddp(model, dist.group.WORLD, fp16_compress_hook)
+    (model(torch.randn(8, 16)).sum() * 1e5).backward()
+    assert sentinel.check().cause.test == "finite"
+
+
+@scenario
+def a_rank_with_no_gradient_keeps_the_same_streak():
+    weight = torch.zeros(64, requires_grad=True)
+    sentinel = rlguard.Sentinel([weight], warmup=1, patience=3, group=dist.group.WORLD)
+    for step in range(12):
+        weight.grad = torch.linspace(1, 2, 64) * min(dist.get_rank(), 1)
+        weight.grad[5] *= 1e3 if step % 2 else 1
+        verdict = sentinel.check()
+        assert verdict.ok if step % 2 == 0 else not verdict.cause.new_baseline
+
+
+@scenario
+def a_sentinel_follows_a_module_that_is_sharded_later():
+    model = network()
+    sentinel = rlguard.Sentinel(model)
+    fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    model(torch.randn(8, 16)).sum().backward()
+    if is_faulty():
+        model[0].weight.grad.to_local()[1, 2] = torch.nan
+    assert faulty_rank() in str(sentinel.check())
+
+
+@scenario
+def means_take_integers_and_pass_over_an_empty_rank():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    own_means = rlguard.Means({"a": 2.0 if rank else torch.nan, "b": rank}, min(rank, 1))
+    merged = rlguard.merge_across(own_means)[0]
+    assert rlguard.to_numbers(merged.metrics) == {"a": 2, "b": size / 2}
 
 
 @scenario

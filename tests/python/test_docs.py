@@ -63,7 +63,7 @@ def test_the_python_of_a_page_runs(page, one_rank, tmp_path, capsys):
 
 @pytest.mark.parametrize("page", snippets.PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+    for target in re.findall(r"\]\(([^)#: ]+)[)#]", page.read_text()):
         assert (page.parent / target).exists(), target
 
 

@@ -56,6 +56,22 @@ def test_a_bad_gradient_is_named(device):
         rlguard.clip_grad_norm_(model.parameters(), 0.5, on_nonfinite="raise")
 
 
+def test_a_bad_sparse_gradient_is_named_among_its_values():
+    table = nn.Embedding(99, 2, sparse=True)
+    (table(torch.tensor([3, 70])) * torch.tensor([[1], [torch.nan]])).sum().backward()
+    assert "weight.grad.values[1, 0] is nan" in str(rlguard.Sentinel(table).check())
+    assert "weight.grad.values[1, 0] is nan" in str(rlguard.clip_grad_norm_(table, 1).health)
+
+
+def test_a_shared_gradient_is_clipped_once():
+    a, b = (torch.zeros(4, requires_grad=True) for _ in range(2))
+    a.grad = b.grad = torch.ones(4)
+    assert rlguard.clip_grad_norm_([a, b], 1).value == 2
+    torch.testing.assert_close(a.grad, torch.full((4,), 0.5))
+    with pytest.warns(UserWarning, match="a generator with nothing left"):
+        rlguard.clip_grad_norm_((p for p in ()), 1)
+
+
 def test_a_long_name_keeps_its_end():
     health = rlguard.scan_tensors({"é" * 99 + ".weight": torch.tensor(torch.nan)}).health
     assert str(health).startswith("scan_tensors: ...é")

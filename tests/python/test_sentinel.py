@@ -139,6 +139,59 @@ def test_a_lasting_change_of_scale_becomes_the_baseline(rule):
     assert not run.step(1e5, spike=1e10).ok
 
 
+def test_real_gradients_that_recur_among_tiny_ones_become_the_baseline():
+    run = Run(steps=0)
+    assert all(run.step(scale=1e-5).ok for _ in range(40))
+    verdicts = [run.step(scale=1e-5 if step % 5 else 1) for step in range(100)]
+    assert [step for step, v in enumerate(verdicts) if not v.ok] == list(range(0, 40, 5))
+    assert verdicts[35].cause.new_baseline
+    assert not run.step(spike=50).ok
+
+
+def test_flips_that_recur_never_become_the_baseline():
+    run = Run()
+    assert all(run.step().ok and not run.step(spike=1e3).ok for _ in range(20))
+
+
+def test_a_huge_flip_in_the_warm_up_blinds_no_test():
+    run = Run(steps=5)
+    run.step(spike=1e30)
+    assert all(run.step().ok for _ in range(100))
+    assert not run.step(spike=50).ok
+
+
+def test_an_observed_gradient_is_still_checked_for_nonfinite_values():
+    run = Run(mode="skip")
+    run.sentinel.observe({"bias": run.model.bias.grad})
+    run.model.bias.grad[4] = math.inf
+    verdict = run.sentinel.check()
+    assert str(verdict).endswith("bias.grad[4] is inf")
+    assert verdict.health.bad == 1
+    assert not run.model.bias.grad.any()
+
+
+def test_it_follows_a_module_whose_parameters_are_replaced(caplog):
+    model = nn.Linear(4, 3)
+    follows, stale = rlguard.Sentinel(model), rlguard.Sentinel(model.named_parameters())
+    model.bias = nn.Parameter(torch.zeros(3))
+    model.bias.grad = torch.full((3,), math.nan)
+    assert not follows.check().ok
+    stale.check()
+    assert "no parameter has a gradient" in caplog.text
+    model.bias = None
+    with pytest.raises(ValueError, match="must keep its 2 parameters, but now has 1"):
+        follows.check()
+    with pytest.raises(TypeError, match="use its state_dict"):
+        copy.deepcopy(follows)
+
+
+def test_a_first_step_that_is_skipped_leaves_no_momentum():
+    run = Run(steps=0)
+    optimizer = torch.optim.SGD(run.model.parameters(), momentum=0.9, fused=True)
+    run.step(spike=math.nan).step(optimizer)
+    assert not optimizer.state
+
+
 def test_the_window_forgets_a_scale_that_has_gone():
     run = Run(window=64)
     assert all(run.step(1e-4).ok for _ in range(64))

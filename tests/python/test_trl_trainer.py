@@ -193,7 +193,7 @@ def test_an_infinite_reward_counts_as_no_reward(make):
 
 
 def test_a_run_stops_at_its_monitors_limit_or_when_its_gradients_stay_bad(make):
-    strict = {"monitor": rlguard.Monitor(max_bad_steps=1)}
+    strict = {"monitor_options": {"max_bad_steps": 1}}
     with pytest.raises(rlguard.FaultError, match="2 steps in a row"):
         make(below(NanLogProb, Guarded), trainer_options=strict).train()
     with pytest.raises(rlguard.FaultError, match=r"in gradients: .* 21 steps in a row"):
@@ -206,6 +206,7 @@ def test_a_run_stops_at_its_monitors_limit_or_when_its_gradients_stay_bad(make):
         {"loss_type": "vespo"},
         {"use_adaptive_entropy": True},
         {"delta": 1.01},
+        {"importance_sampling_level": "tokens"},
         {"importance_sampling_level": "sequence", "loss_type": "sapo"},
         {"epsilon_high": 0.3, "loss_type": "cispo"},
     ],

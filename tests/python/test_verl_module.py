@@ -118,9 +118,9 @@ def test_an_estimator_equals_verls(name, scale, monkeypatch):
 def test_a_response_with_a_bad_reward_gets_no_advantage(caplog):
     batch = Rollout.draw(torch.float32)
     batch.rewards[5, 0] = torch.nan
-    batch.rewards[batch.mask == 0] = torch.inf
+    batch.rewards[7, -1], batch.mask[7, -1] = torch.inf, 0  # As on a tool's last token.
     advantages, _ = advantages_of("rlguard_grpo", batch)
-    assert advantages.any(1).tolist() == [row != 5 for row in range(len(advantages))]
+    assert advantages.any(1).tolist() == [row not in (5, 7) for row in range(len(advantages))]
     assert advantages.isfinite().all()
     assert "x[5, 0] is nan" in caplog.text
 
@@ -128,8 +128,8 @@ def test_a_response_with_a_bad_reward_gets_no_advantage(caplog):
 @pytest.mark.parametrize(
     ("module", "first_import", "owners"),
     [
-        ("rlguard.verl", "verl", "rlguard verl verl"),
-        ("rlguard.verl.replace", "rlguard.verl", "rlguard rlguard rlguard"),
+        ("rlguard.verl", "verl", "rlguard verl verl verl"),
+        ("rlguard.verl.replace", "rlguard.verl", "rlguard rlguard rlguard rlguard"),
     ],
 )
 def test_verl_loads_it_by_its_variable(module, first_import, owners):
@@ -137,7 +137,7 @@ def test_verl_loads_it_by_its_variable(module, first_import, owners):
 import {first_import}
 from verl.trainer.ppo import core_algos as a
 used = a.get_policy_loss_fn("rlguard_gspo"), a.get_policy_loss_fn("vanilla")
-used += (a.compute_gae_advantage_return,)
+used += a.compute_gae_advantage_return, a.compute_policy_loss_vanilla
 print(*(getattr(f, "func", f).__module__.partition(".")[0] for f in used))
 """
     environment = os.environ | {"VERL_USE_EXTERNAL_MODULES": module}

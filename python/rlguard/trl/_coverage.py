@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-_LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo", "cispo", "sapo")
+_CHOICES = {
+    "loss_type": ("grpo", "bnpo", "dr_grpo", "dapo", "luspo", "cispo", "sapo"),
+    "importance_sampling_level": ("token", "sequence"),
+    "vllm_importance_sampling_mode": (
+        "token_truncate",
+        "token_mask",
+        "sequence_truncate",
+        "sequence_mask",
+    ),
+}
 
 
 def refuse(setting: str) -> NoReturn:
@@ -15,8 +24,9 @@ def refuse(setting: str) -> NoReturn:
 
 def check_config(args: Any) -> None:
     high = args.epsilon if args.epsilon_high is None else args.epsilon_high
-    if args.loss_type not in _LOSS_TYPES:
-        refuse(f"loss_type={args.loss_type!r}")
+    for name, choices in _CHOICES.items():
+        if getattr(args, name) not in choices:
+            refuse(f"{name}={getattr(args, name)!r}")
     if args.importance_sampling_level != "token" and args.loss_type in ("cispo", "sapo"):
         refuse(
             f"importance_sampling_level={args.importance_sampling_level!r} "

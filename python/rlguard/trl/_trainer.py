@@ -39,20 +39,22 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     """Takes TRL's arguments. Bad tokens and rewards are left out, and logged under ``rlguard/``.
 
     A :class:`rlguard.Sentinel` zeroes the gradients of a faulty step, unless ``RLGUARD_SENTINEL``
-    names another mode. ``monitor`` sets limits on bad values; by default there are none, but the
-    run stops if its gradients stay nonfinite. A setting that is not covered is refused by name.
+    names another mode. ``monitor_options`` go to :class:`rlguard.Monitor`; by default there is no
+    limit on bad values, but the run stops if its gradients stay nonfinite. A setting that is not
+    covered is refused by name.
     """
 
-    def __init__(self, *args: Any, monitor: rlguard.Monitor | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, monitor_options: dict[str, Any] | None = None, **kwargs: Any
+    ) -> None:
         for given in (*args, *kwargs.values()):
             if isinstance(given, trl.GRPOConfig):
                 _coverage.check_config(given)
         super().__init__(*args, **kwargs)
         _coverage.check_trainer(self)
         group = _shards.world()
-        self.monitor = monitor or rlguard.Monitor(
-            max_bad_share=1, max_bad_steps=sys.maxsize, group=group
-        )
+        unlimited: dict[str, Any] = {"max_bad_share": 1, "max_bad_steps": sys.maxsize}
+        self.monitor = rlguard.Monitor(**(unlimited | (monitor_options or {})), group=group)
         self._gradient_monitor = rlguard.Monitor(
             max_bad_share=1, max_bad_steps=_MAX_SKIPPED_STEPS, group=group
         )
@@ -146,7 +148,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             )
         scaler = self.accelerator.scaler
         verdict = self._sentinel.check(None if scaler is None else scaler.get_scale())
-        self._log_health(self.monitor.step() | {"rlguard/skipped_step": float(verdict.found_inf)})
+        skipped = float(verdict.found_inf) if self._sentinel.mode == "skip" else 0.0
+        self._log_health(self.monitor.step() | {"rlguard/skipped_step": skipped})
         self._gradient_monitor.record("gradients", verdict.health)
         self._gradient_monitor.step()
         return loss

@@ -24,9 +24,8 @@ def _group_advantages(
     rewards: Tensor, mask: Tensor, index: Sequence[Any], **options: Any
 ) -> tuple[Tensor, Tensor]:
     """Each response's advantage at each of its tokens, and the mask without the unscored ones."""
-    # A reward may lie on a masked token, such as a tool's last. A bad one there is padding.
-    counted = mask.ne(0) | rewards.isfinite()
-    scores = _logged(rlguard.masked_stats(rewards, counted, dim=-1, on_nonfinite="propagate")).sum
+    # A reward may lie on a masked token, such as a tool's last, so the whole row counts.
+    scores = _logged(rlguard.masked_stats(rewards, dim=-1, on_nonfinite="propagate")).sum
     numbers: dict[Any, int] = {}
     names = index.tolist() if isinstance(index, Tensor) else index
     groups = torch.tensor(

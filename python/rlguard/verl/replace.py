@@ -7,6 +7,7 @@ from rlguard.verl._losses import LOSSES
 
 core_algos.POLICY_LOSS_REGISTRY.update(LOSSES)
 core_algos.ADV_ESTIMATOR_REGISTRY.update(ESTIMATORS)
-# verl's trainer calls these two without asking the registry.
+# verl calls these without asking the registry; the first, in its bypass mode.
+core_algos.compute_policy_loss_vanilla = LOSSES["vanilla"]
 core_algos.compute_gae_advantage_return = ESTIMATORS["gae"]
 core_algos.compute_grpo_outcome_advantage = ESTIMATORS["grpo"]
