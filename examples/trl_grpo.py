@@ -126,8 +126,10 @@ def plot(runs: dict[tuple[str, bool], Run], model: str, path: Path) -> None:
     right.axvline(FIRST_FAULT, color="#b3261e", linewidth=0.8, linestyle=":", label="first fault")
     left.set(title="Clean data", xlabel="step", ylabel="loss")
     right.set(title="With planted faults", xlabel="step", ylabel="mean reward")
+    figure.legend(
+        *right.get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=4
+    )
     for axes in (left, right):
-        axes.legend(frameon=False)
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(f"GRPO on {model}")
     figure.savefig(path, dpi=110)

@@ -56,7 +56,14 @@ class Shape final : public Rule {
               has_shape),
         trial(kCrestTest, records[1].mul(shape_slack).mul(kCrestMargin).mul(rest_of(now)),
               has_shape),
-        trial(kPeakTest, records[2].mul(slack).mul(kPeakMargin), records[2].gt(0))};
+        trial(kPeakTest, records[2].mul(slack).mul(kPeakMargin), records[2].gt(0)),
+        {kGapTest,
+         now.peak,
+         at::zeros_like(now.peak),
+         now.runner_up.mul(kImpossibleGap)
+             .masked_fill(now.nonzero.lt(kManyElements), math::kInfinity),
+         {1, 1},
+         /*waits=*/false}};
   }
 
   at::Tensor features(const Readings& now) const override {
@@ -85,7 +92,7 @@ class Shape final : public Rule {
  private:
   static constexpr int64_t kFeatures = 3, kBlocks = 16;
   static constexpr double kUsualGap = 3.9, kGapMargin = 1.35, kCrestMargin = 2.25, kPeakMargin = 8;
-  static constexpr double kAbsurdGap = 1e4, kManyElements = 16;
+  static constexpr double kAbsurdGap = 1e4, kImpossibleGap = 1e12, kManyElements = 16;
 
   /// Under a very high peak the subtraction is all rounding, so the runner-up, a bound, stands in.
   static at::Tensor rest_of(const Readings& now) {

@@ -171,7 +171,7 @@ def tensors_of(result):
     fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     fields |= fields.pop("metrics", {})
     fields["health"] = result.health.tensor
-    return {name: value for name, value in fields.items() if value is not None}
+    return {name: value for name, value in fields.items() if isinstance(value, torch.Tensor)}
 
 
 def with_gradients(result, call, batch):

@@ -155,7 +155,8 @@ def test_flips_that_recur_never_become_the_baseline():
 
 def test_a_huge_flip_in_the_warm_up_blinds_no_test():
     run = Run(steps=5)
-    run.step(spike=1e30)
+    assert not run.step(spike=1e30).ok
+    run.step(spike=1e9)
     assert all(run.step().ok for _ in range(100))
     assert not run.step(spike=50).ok
 
