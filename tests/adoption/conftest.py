@@ -50,18 +50,19 @@ def repository(tmp_path_factory):
     return folder
 
 
-def lend(name, site, lent):
+def lend(wanted, site, lent):
     """Links an installed distribution, and all that it requires, into `site`."""
-    distribution = importlib.metadata.distribution(name)
-    if distribution.name in lent:
+    distribution = importlib.metadata.distribution(wanted.name)
+    if (key := (distribution.name, *sorted(wanted.extras))) in lent:
         return
-    lent.add(distribution.name)
+    lent.add(key)
     for top in {path.parts[0] for path in distribution.files or ()} - {"..", "__pycache__"}:
         if not (site / top).exists():
             (site / top).symlink_to(distribution.locate_file(top))
     for requirement in map(Requirement, distribution.requires or ()):
-        if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
-            lend(requirement.name, site, lent)
+        marker = requirement.marker
+        if marker is None or any(marker.evaluate({"extra": e}) for e in {"", *wanted.extras}):
+            lend(requirement, site, lent)
 
 
 @pytest.fixture(scope="session")
@@ -71,7 +72,7 @@ def clean_python(tmp_path_factory):
     def make():
         folder = tmp_path_factory.mktemp("environment")
         venv.create(folder, with_pip=True)
-        lend("torch", next(folder.glob("lib/python*/site-packages")), set())
+        lend(Requirement("torch"), next(folder.glob("lib/python*/site-packages")), set())
         return f"{folder / 'bin'}:{Path(sys.executable).parent}:{os.environ['PATH']}"
 
     return make
