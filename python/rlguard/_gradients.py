@@ -26,7 +26,7 @@ def scan_tensors(
 ) -> TensorScan:
     """The peak, norm and nonfinite counts of each tensor, from one read. Dtypes may be mixed.
 
-    Names, from a mapping or from pairs, appear in the health. Of a DTensor, this rank's part is read.
+    Names, from a mapping or from pairs, appear in the health. A DTensor gives its local part.
     """
     pairs = named("scan_tensors", "tensors", tensors)
     sizes, counts, total_norm, health = call(

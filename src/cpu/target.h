@@ -49,8 +49,8 @@ inline uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintp
 
 template <int kLocality = 3>
 inline __attribute__((always_inline)) void fetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0,
-                     kLocality);  // NOLINT(performance-no-int-to-ptr)
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
   // GCC otherwise drops a call of any lambda that does nothing but prefetch.
   asm volatile("");
 }

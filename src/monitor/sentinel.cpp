@@ -23,9 +23,7 @@ namespace rlguard {
 
 using namespace monitor;
 
-namespace {
-
-constexpr int64_t kSentinelVersion = 1;
+namespace monitor {
 
 /// The mode, or else why there is none.
 struct ModeChoice {
@@ -42,6 +40,12 @@ struct ModeChoice {
                  " must be one of 'off', 'log', 'skip', 'raise', 'debug', but got '", mode, "'");
   }
 };
+
+}  // namespace monitor
+
+namespace {
+
+constexpr int64_t kSentinelVersion = 1;
 
 /// Where the check's own arithmetic is no part of the caller's.
 struct PlainTorch {

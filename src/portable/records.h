@@ -23,7 +23,7 @@ Record merge_all(Record records) {
   records = changed([&](const at::Tensor& x) {
     at::DimVector sizes(x.sizes());
     sizes[0] = size;
-    const at::Tensor padded = x.new_zeros(sizes);
+    at::Tensor padded = x.new_zeros(sizes);
     padded.narrow(0, 0, count).copy_(x);
     return padded;
   });
