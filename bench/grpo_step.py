@@ -8,14 +8,15 @@ import verl_formulas
 from data import Data
 from operations import Arguments, Operation, read, verl_peer
 
-GROUP_SIZE, BETA = 8, 0.04
+# The policy loss nearly cancels, so a large KL term gives the agreement check a scale.
+GROUP_SIZE, BETA = 8, 1.0
 METRIC = "rollout_corr/k3_kl"
 
 
 def _inputs(data: Data) -> Arguments:
     """The new, old, rollout and reference log-probs; a reward for each token; the mask."""
     new, old = data.log_probs()
-    rollout, reference = (old + (data.normal() - 0.5) / 16 for _ in range(2))
+    rollout, reference = (old + (data.normal() - 0.5) / spread for spread in (16, 4))
     return new, old, rollout, reference, data.normal(), data.mask()
 
 

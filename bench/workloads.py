@@ -73,7 +73,8 @@ WORKLOADS = [
         Layout((256, 151_936), dtype=torch.bfloat16),
         speedup_over_compile=4.5,
     ),
-    Workload(vocabulary.TOKEN_LOG_PROBS, Layout((2**18, 4))),
+    # With AVX-512, torch.compile does not vectorise rows this short.
+    Workload(replace(vocabulary.TOKEN_LOG_PROBS, compiled=False), Layout((2**18, 4))),
     Workload(vocabulary.CATEGORICAL_KL, LOGITS),
     Workload(vocabulary.SAMPLE_TOP_P, LOGITS, speedup_over_eager=40),
     Workload(vocabulary.SAMPLE_TOP_K, LOGITS),
