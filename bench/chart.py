@@ -33,6 +33,6 @@ def draw(comparisons: list[Comparison], machine: str, path: Path) -> None:
     axes.invert_yaxis()
     axes.grid(color="#e5e5e5")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper right")
+    figure.legend(frameon=False, loc="outside lower center", ncols=len(COLOURS))
     figure.suptitle(machine, fontsize=10)
     figure.savefig(path, dpi=110)
