@@ -24,7 +24,7 @@ class RLGUARD_API Group {
 
   /// From a `c10d::ProcessGroup`, or a back end such as `c10d::ProcessGroupGloo`.
   template <class ProcessGroup>
-  Group(c10::intrusive_ptr<ProcessGroup> group)
+  Group(const c10::intrusive_ptr<ProcessGroup>& group)
       : Group(
             group->getRank(), group->getSize(),
             [group](std::vector<at::Tensor>& outputs, const at::Tensor& input) {
