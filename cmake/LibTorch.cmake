@@ -24,7 +24,10 @@ function(rlguard_torch_candidates result)
         COMMAND "${python}" -c
                 "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
         OUTPUT_VARIABLE from_python OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-      list(APPEND candidates ${from_python})
+      if(from_python)
+        # conda-forge keeps the headers in the environment's prefix.
+        list(APPEND candidates "${from_python}" "${from_python}/../../../..")
+      endif()
     endif()
   endif()
   set(${result} "${candidates}" PARENT_SCOPE)
