@@ -191,7 +191,9 @@ class Driver {
   /// Calls `body(worker, task)` for each task.
   template <class Body>
   void share_out(int64_t count, Body body) {
-    cpu::share_out(services_, count, schedule_.parallel(), [&](Tasks& tasks) {
+    const Direction direction = falls_ ? Direction::kFalling : Direction::kRising;
+    falls_ = !falls_;
+    cpu::share_out(services_, count, schedule_.parallel(), direction, [&](const Tasks& tasks) {
       Tally tally = Tally::empty();
       Worker<T> worker(work_, tally);
       tasks.take([&](int64_t task) { body(worker, task); });
@@ -319,6 +321,7 @@ class Driver {
   kernels::Services& services_;
   RecordTable pool_;  ///< A record for each panel.
   std::vector<uint8_t> dropped_;
+  bool falls_ = launch_.revisits;  ///< Of the next pass.
   std::mutex mutex_;
   Tally tally_ = Tally::empty();
 };

@@ -33,9 +33,9 @@ class Pieces {
   const Piece& operator[](size_t i) const { return pieces_[i]; }
 
   template <class Body>
-  void each(kernels::Services& services, Body body) const {
-    share_out(services, std::ssize(pieces_), elements_ >= kPieceLength,
-              [&](Tasks& tasks) { tasks.take([&](int64_t i) { body(i, pieces_[i]); }); });
+  void each(kernels::Services& services, Direction direction, Body body) const {
+    share_out(services, std::ssize(pieces_), elements_ >= kPieceLength, direction,
+              [&](const Tasks& tasks) { tasks.take([&](int64_t i) { body(i, pieces_[i]); }); });
   }
 
  private:
@@ -49,7 +49,7 @@ void survey(const ListRoutines& routines, const kernels::Survey& list,
             kernels::Services& services) {
   const Pieces pieces(list.tensors);
   std::vector<math::Magnitudes> parts(pieces.size());
-  pieces.each(services, [&](int64_t i, const Piece& piece) {
+  pieces.each(services, Direction::kRising, [&](int64_t i, const Piece& piece) {
     parts[i] = routines.survey(piece.elements, piece.first);
   });
   std::fill_n(list.results, list.tensors.size(), math::Magnitudes{});
@@ -62,7 +62,7 @@ void survey(const ListRoutines& routines, const kernels::Survey& list,
 void rescale(const ListRoutines& routines, const kernels::Rescaling& list,
              kernels::Services& services) {
   if (*list.root == 1) return;
-  Pieces(list.tensors).each(services, [&](int64_t /*i*/, const Piece& piece) {
+  Pieces(list.tensors).each(services, Direction::kFalling, [&](int64_t /*i*/, const Piece& piece) {
     routines.rescale(piece.elements, *list.root);
   });
 }

@@ -99,6 +99,7 @@ struct Launch {
   bool pooled;       ///< All rows are reduced together; row operands are then single values.
   bool in_place;     ///< An output is an input, so nothing may be mapped twice.
   bool by_position;  ///< The results do not depend on where rows end.
+  bool revisits;     ///< The inputs were last read by a pass from the first row to the last.
   math::Policy policy;
   /// If not 0, so many ranks merge their records of the pool, or else of each row, before these are
   /// finished. The health of a pool still counts this rank's positions alone.

@@ -147,6 +147,7 @@ bool lower(const Job& job, kernels::Launch& launch) {
   launch.pooled = job.pooled;
   launch.policy = job.guard.policy;
   launch.by_position = job.by_position;
+  launch.revisits = !job.guard.reports;  // The pass that screened the inputs came first.
   launch.ranks = job.ranks();
 
   Lowering lowering(job);
