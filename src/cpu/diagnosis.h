@@ -16,13 +16,14 @@ void diagnose(const Tile<T>& tile, const Routines<T>& formula, uint8_t* HWY_REST
   for (int i = 0; i < count; i += kLanes<T>) V(0).store(firsts + i);
   for (int k = formula.inputs - 1; k >= 0; --k) {
     const T* values = tile.inputs[k];
+    const int index_mask = tile.index_masks[k];
     const math::Domain domain = formula.domains[k];
     for (int i = 0; domain == math::Domain::kFinite && i < count; i += kLanes<T>) {
-      const V x = V::load(values + i);
+      const V x = V::load(values + (i & index_mask));
       select(math::is_finite(x), V::load(firsts + i), x).store(firsts + i);
     }
     for (int i = 0; domain > math::Domain::kFinite && i < count; i += kLanes<T>) {
-      const V x = V::load(values + i);
+      const V x = V::load(values + (i & index_mask));
       select(math::in_domain(domain, x), V::load(firsts + i), select(math::is_finite(x), V(1), x))
           .store(firsts + i);
     }

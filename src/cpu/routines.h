@@ -42,27 +42,35 @@ HWY_NOINLINE HWY_FLATTEN void absorb(const T (*fields)[kLanes<T>], bool fresh, C
   }
 }
 
+/// A shorter start of a run is not worth a record of its own.
+inline constexpr int kFewestHopefulSteps = 8;
+
+/// How many of the steps, in whole pairs, come before the first masked position.
 template <class T>
-HWY_INLINE bool all_kept(const Tile<T>& tile, int origin, int first_step, int steps) {
+HWY_INLINE int kept_steps(const Tile<T>& tile, int origin, int first_step, int steps) {
   const int begin = origin + first_step * tile.pitch;
   const uint8_t* keep = tile.keep + begin;
-  if (begin + (steps - 1) * tile.pitch + kLanes<T> <= tile.first_hole) return true;
-  if (tile.pitch == kLanes<T>) return std::memchr(keep, 0, steps * kLanes<T>) == nullptr;
-  LaneMask<T> all = load_keep<T>(keep);
-  for (int step = 1; step < steps; ++step) all = all && load_keep<T>(keep + step * tile.pitch);
-  return !any(!all);
+  if (begin + (steps - 1) * tile.pitch + kLanes<T> <= tile.first_hole) return steps;
+  if (tile.pitch == kLanes<T>) {
+    const int hole =
+        tile.first_hole >= begin ? tile.first_hole - begin : first_hole(keep, steps * kLanes<T>);
+    return hole / kLanes<T> & -2;
+  }
+  int step = 0;
+  while (step < steps && !any(!load_keep<T>(keep + step * tile.pitch))) ++step;
+  return step & -2;
 }
 
-/// Stops at the first bad input. A hopeful run would fail on it too, so looking changes no result.
+/// And before the first bad input.
 template <class F, class T>
-HWY_INLINE bool all_finite(const Tile<T>& tile, int origin, int first_step, int steps) {
-  for (int step = first_step; step < first_step + steps; ++step) {
+HWY_INLINE int good_steps(const Tile<T>& tile, int origin, int first_step, int steps) {
+  for (int step = 0; step < steps; ++step) {
     const auto inputs = math::from_fields<math::Array<Lanes<T>, F::kInputs>>([&](int k) HWY_ATTR {
-      return Lanes<T>::load(tile.inputs[k] + origin + step * tile.pitch);
+      return Lanes<T>::load(tile.input(k, origin + (first_step + step) * tile.pitch));
     });
-    if (any(math::is_nan(math::fault_probe<F, Lanes<T>>(inputs)))) return false;
+    if (any(math::is_nan(math::fault_probe<F, Lanes<T>>(inputs)))) return step & -2;
   }
-  return true;
+  return steps;
 }
 
 /// Adds up what settled rows report.
@@ -164,6 +172,20 @@ struct Steps {
     return true;
   }
 
+  /// Runs the steps before the first unused position hopefully, and gives how many are done. It
+  /// makes no difference whether that position is masked or bad, so that both round alike.
+  HWY_INLINE static int hope(const Launch& launch, Tile<T>& tile, const Orders<T>& orders,
+                             int origin, int first_step, int steps, T (*fields)[kLanes<T>]) {
+    const int fewest = std::min(kFewestHopefulSteps, tile.untrimmed_steps - first_step);
+    steps = kept_steps(tile, origin, first_step, steps);
+    if (steps < fewest) return 0;
+    if (!tile.wary && attempt<true>(launch, tile, orders, origin, first_step, steps, fields))
+      return steps;
+    const int good = good_steps<F>(tile, origin, first_step, steps);
+    if (good < fewest || (good == steps && !tile.wary)) return 0;
+    return attempt<true>(launch, tile, orders, origin, first_step, good, fields) ? good : 0;
+  }
+
   static void visit(const Launch& launch, Tile<T>& tile, Columns records, const Orders<T>& orders) {
     const int run_steps = F::kAdds ? kRunSteps : kLongRunSteps;
     tile.flawed = false;
@@ -175,19 +197,20 @@ struct Steps {
             backward ? (tile.steps - 1) / run_steps * run_steps - done_steps : done_steps;
         const int steps = std::min(run_steps, tile.steps - step);
         T fields[kMaxRecordFields][kLanes<T>];
-        bool done = false;
-        // Only float32 on a recent CPU is worth a second copy of the formula. A trimmed run is
-        // never hopeful, so that skipping a value and masking it out round alike.
+        const auto record = [&](int first_step) HWY_ATTR {
+          if (!tile.records) return;
+          absorb<RowRecord, T>(fields, tile.fresh && first_step == 0, records,
+                               tile.across ? origin : tile.slot * kLanes<T>);
+        };
+        int done = 0;
+        // Only float32 on a recent CPU is worth a second copy of the formula.
         if constexpr (std::is_same_v<T, float> && (!HWY_ARCH_X86 || kLanes<T> >= 8)) {
-          done = steps == std::min(run_steps, tile.untrimmed_steps - step) &&
-                 all_kept(tile, origin, step, steps) &&
-                 (!tile.wary || all_finite<F>(tile, origin, step, steps)) &&
-                 attempt<true>(launch, tile, orders, origin, step, steps, fields);
+          done = hope(launch, tile, orders, origin, step, steps, fields);
+          if (done > 0) record(step);
         }
-        if (!done) attempt<false>(launch, tile, orders, origin, step, steps, fields);
-        if (!tile.records) continue;
-        absorb<RowRecord, T>(fields, tile.fresh && step == 0, records,
-                             tile.across ? origin : tile.slot * kLanes<T>);
+        if (done == steps) continue;
+        attempt<false>(launch, tile, orders, origin, step + done, steps - done, fields);
+        record(step + done);
       }
     }
   }

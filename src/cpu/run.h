@@ -7,10 +7,6 @@
 
 namespace rlguard::cpu::RLGUARD_TARGET {
 
-/// 16 blocks of 16 pairs add up with the error of kRunSteps.
-inline constexpr int kBlockSteps = kRunSteps / 2;
-inline constexpr int kLongRunSteps = kBlockSteps * kBlockSteps / 2;
-
 /// A hopeful run takes every position as used, and so needs no screening pass and no masks. It
 /// checks the inputs as it first reads them; if one was bad, or beyond the formula's usual gap, all
 /// that it did must be done again.
@@ -81,30 +77,30 @@ class Run {
   /// the tile.
   HWY_INLINE Run(const Tile<T>& tile, int origin, int first_step, int steps, V poison, V bad_fill)
       : status_(tile.status),
-        keep_(tile.keep),
         carries_(tile.carries),
         origin_(origin),
         steps_(steps),
         across_(tile.across),
         streams_(tile.streams),
-        turn_(tile.turn),
         leap_(tile.leap),
-        mask_source_(tile.mask_source),
         mask_size_(tile.mask_size),
         pitch_(tile.pitch),
-        begin_(origin + first_step * pitch_),
-        end_(begin_ + steps * pitch_),
+        end_(steps * pitch_),
         advance_(tile.across ? 2 : 2 * kLanes<T>),
         poison_(poison),
         counts_{V(kHopeful ? steps : 0), V(kHopeful ? steps : 0), V(0), V(0)} {
+    const int begin = origin + first_step * tile.pitch;
+    keep_ = tile.keep + begin;
+    turn_ = tile.turn - begin;
+    mask_source_ = tile.mask_source + begin * mask_size_;
     math::repeat<F::kInputs>([&](int k) HWY_ATTR {
-      inputs_[k] = tile.inputs[k];
-      sources_[k] = tile.sources[k];
+      inputs_[k] = tile.input(k, begin);
+      sources_[k] = tile.sources[k] + begin * sizeof(T);
     });
     math::repeat<F::kStashes>([&](int k) HWY_ATTR { stashes_[k] = tile.stashes[k]; });
     math::repeat<F::kOutputs>([&](int k) HWY_ATTR {
-      outputs_[k] = tile.outputs[k];
-      sinks_[k] = tile.sinks[k];
+      outputs_[k] = tile.outputs[k] + begin;
+      sinks_[k] = tile.sinks[k] + begin * sizeof(T);
     });
     // Tiles are aligned, so none straddles two blocks.
     constexpr int64_t kBlock = math::Place<V>::kBlock;
@@ -113,7 +109,7 @@ class Run {
     const Half offset =
         start + (tile.across ? Half(0) : Half::iota() + Half(first_step * kLanes<T>));
     first_ = {V(static_cast<double>(block)), {offset, offset + advance_.first * Half(0.5)}};
-    for (int64_t i = begin_; !across_ && i < end_; i += kCacheLine)
+    for (int64_t i = 0; !across_ && i < end_; i += kCacheLine)
       fetch_far(address_of(keep_) + i + kMaskAhead);
     if constexpr (!kHopeful) screen(bad_fill);
   }
@@ -129,7 +125,7 @@ class Run {
   template <class Body, class Close>
   HWY_INLINE void each_in_blocks(Body body, Close close) {
     V offset = first_.offset;
-    for (int64_t i = begin_; i < end_; i += kBlockSteps * pitch_) {
+    for (int64_t i = 0; i < end_; i += kBlockSteps * pitch_) {
       walk(body, i, std::min(i + kBlockSteps * pitch_, end_), offset);
       close();
     }
@@ -160,7 +156,7 @@ class Run {
     T* carry = carries_[k - F::kInputs] + origin_;
     const Half carried = Half::load(carry);
     Half x = select(carried == Half(math::kInfinity), last.first, carried);
-    for (int64_t i = end_ - 2 * pitch_; i >= begin_; i -= 2 * pitch_) {
+    for (int64_t i = end_ - 2 * pitch_; i >= 0; i -= 2 * pitch_) {
       const Position at(*this, i, V(0));
       const math::Affine<V> map = step(at);
       const V offset = select(at.used(), map.offset, at.status());
@@ -216,7 +212,7 @@ class Run {
   template <class Body>
   HWY_INLINE void walk(Body body) {
     V offset = first_.offset;
-    walk(body, begin_, end_, offset);
+    walk(body, 0, end_, offset);
     ++passes_;
   }
 
@@ -239,7 +235,7 @@ class Run {
 
   /// Finds and counts the used positions; the others' status is 0, or `bad_fill` if they are bad.
   HWY_INLINE void screen(V bad_fill) {
-    for (int64_t i = begin_; i < end_; i += 2 * pitch_) {
+    for (int64_t i = 0; i < end_; i += 2 * pitch_) {
       const Position at(*this, i, V(0));
       if (F::kAdds) prefetch(i);
       const Mask keep{load_keep<T>(keep_ + i), load_keep<T>(keep_ + i + pitch_)};
@@ -283,7 +279,7 @@ class Run {
   int64_t turn_, leap_;
   uintptr_t mask_source_;
   int64_t mask_size_;
-  int64_t pitch_, begin_, end_;
+  int64_t pitch_, end_;
   V advance_, poison_;
   math::Place<V> first_;
   math::Counts<V> counts_;

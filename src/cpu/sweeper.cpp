@@ -37,6 +37,11 @@ int kept_extent(const uint8_t* keep, int count) {
   return count;
 }
 
+/// The C library has this in the widest vectors.
+bool all_alike(const uint8_t* bytes, int count) {
+  return count == 0 || std::memcmp(bytes, bytes + 1, count - 1) == 0;
+}
+
 int count_empty_rows(const uint8_t* used, int count, int length) {
   int empty = 0;
   for (const uint8_t* row = used; row < used + count; row += length) {
@@ -72,9 +77,9 @@ void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns recor
     Window window{rows.index, 0, 0, 0, 0};
     window.row.at[0] += slot;
     tile.slot = slot;
-    const int64_t extent = tile.across || backward
-                               ? part.length
-                               : kept_extent_of(window.row, row.begin + part.begin, part.length);
+    const auto [extent, is_solid] =
+        tile.across || backward ? Extent{part.length}
+                                : extent_of(window.row, row.begin + part.begin, part.length);
     const int64_t to_next_row = launch_.geometry.offsets != nullptr || part.length < row.length
                                     ? part.length
                                     : launch_.inputs[0].strides.rows[0];
@@ -92,6 +97,8 @@ void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns recor
       window.lines = tile.across ? positions : 1;
       window.count = tile.across ? rows.count : positions;
       window.padded = (window.count + grain - 1) & -grain;
+      if (is_solid)
+        window.solid = static_cast<int>(std::clamp<int64_t>(extent - done, 0, positions));
       visit(pass, window, tile, records, orders);
     }
   }
@@ -101,14 +108,17 @@ void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns recor
 
 /// Where the padding of a row begins, if that is cheap to see and worth not fetching.
 template <class T>
-int64_t Sweeper<T>::kept_extent_of(const kernels::RowIndex& row, int64_t begin,
-                                   int64_t length) const {
+auto Sweeper<T>::extent_of(const kernels::RowIndex& row, int64_t begin, int64_t length) const
+    -> Extent {
   const Operand& mask = launch_.mask;
   if (mask.dtype != DType::kBool || mask.strides.step != 1 || launch_.geometry.order != nullptr ||
       launch_.inputs[0].dtype != kernels::kDTypeOf<T> || length < kAhead || length > INT32_MAX)
-    return length;
-  return kept_extent(static_cast<const uint8_t*>(mask.data) + row.offset(mask.strides) + begin,
-                     static_cast<int>(length));
+    return {length};
+  const uint8_t* keep = static_cast<const uint8_t*>(mask.data) + row.offset(mask.strides) + begin;
+  const auto count = static_cast<int>(length);
+  const int hole = first_hole(keep, count);
+  if (!all_alike(keep + hole, count - hole)) return {kept_extent(keep, count)};
+  return {hole, launch_.policy != math::Policy::kSkipRow && !work_.drops_in_tiles};
 }
 
 template <class T>
@@ -186,11 +196,14 @@ auto Sweeper<T>::fit(const Window& window, Tile<T>& tile) const -> Window {
   const int lanes = work_.toolkit.lanes;
   Window kept = window;
   const int size = window.lines * window.padded;
-  const void* hole = tile.keep == kAllKept.data() ? nullptr : std::memchr(tile.keep, 0, size);
-  tile.first_hole =
-      hole == nullptr ? size : static_cast<int>(static_cast<const uint8_t*>(hole) - tile.keep);
-  if (!tile.across && hole != nullptr) {
-    kept.padded = (kept_extent(tile.keep, window.padded) + 2 * lanes - 1) & (-2 * lanes);
+  if (window.solid.has_value()) {
+    tile.first_hole = *window.solid;
+  } else {
+    tile.first_hole = tile.keep == kAllKept.data() ? size : first_hole(tile.keep, size);
+  }
+  if (!tile.across && tile.first_hole < size) {
+    const int extent = window.solid ? *window.solid : kept_extent(tile.keep, window.padded);
+    kept.padded = (extent + 2 * lanes - 1) & (-2 * lanes);
     kept.count = std::min(window.count, kept.padded);
     // No run will pass here to do this.
     for (int i = kept.padded; i < window.padded; i += kCacheLine)
@@ -313,6 +326,7 @@ void Sweeper<T>::read_input(int k, const Window& window, Tile<T>& tile) {
   const Operand& input = launch_.inputs[k];
   T* buffer = buffers_.inputs[k];
   tile.inputs[k] = buffer;
+  tile.index_masks[k] = -1;
   // What has nothing to fetch repeats the first input, since a leap could take it anywhere.
   tile.sources[k] = k > 0 ? tile.sources[0] : address_of(buffer);
   if (window.count == 0) return;
@@ -331,7 +345,12 @@ void Sweeper<T>::read_input(int k, const Window& window, Tile<T>& tile) {
   }
   T value = static_cast<T>(input.fill);
   if (input.present()) work_.toolkit.read({block(input, window).first, 1}, &value);
-  const int count = window.lines * window.padded;
+  int count = window.lines * window.padded;
+  if (!tile.across && work_.formula.adds) {
+    const int run_length = kRunSteps * work_.toolkit.lanes;
+    tile.index_masks[k] = run_length - 1;
+    count = std::min(count, run_length);
+  }
   const bool same =
       value == filled_[k].value && std::signbit(value) == std::signbit(filled_[k].value);
   if (!same || count > filled_[k].count) {
@@ -357,7 +376,7 @@ void Sweeper<T>::report_faults(const Window& window, const Tile<T>& tile, const 
     int i = line;
     while (i < line + window.count && (tile.keep[i] == 0 || buffers_.used[i] != 0)) ++i;
     for (int k = 0; i < line + window.count && k < work_.formula.inputs; ++k) {
-      const T value = tile.inputs[k][i];
+      const T value = *tile.input(k, i);
       if (math::in_domain(work_.formula.domains[k], value)) continue;
       tally_.blame(index_of(number, i - line), k, static_cast<int>(math::fault_of(value)));
     }

@@ -2,6 +2,8 @@
 // routine, writes its results back, and locates bad values.
 #pragma once
 
+#include <optional>
+
 #include "cpu/schedule.h"
 
 namespace rlguard::cpu {
@@ -60,6 +62,14 @@ class Sweeper {
     int lines;
     int count;
     int padded;  ///< `count` in whole vectors.
+    /// If known: the mask keeps so many positions, and none after them.
+    std::optional<int> solid = {};
+  };
+
+  /// Where the padding of a row begins, and whether all before that is known to be kept.
+  struct Extent {
+    int64_t end;
+    bool is_solid = false;
   };
 
   /// The first `count` elements of an input's buffer are known to hold `value`.
@@ -72,7 +82,7 @@ class Sweeper {
              const Orders<T>& orders);
   Window load(Pass pass, const Window& window, Tile<T>& tile, const Orders<T>& orders);
   void store(const Window& window, const Window& kept, const Tile<T>& tile, const uint8_t* used);
-  int64_t kept_extent_of(const kernels::RowIndex& row, int64_t begin, int64_t length) const;
+  Extent extent_of(const kernels::RowIndex& row, int64_t begin, int64_t length) const;
   Window fit(const Window& window, Tile<T>& tile) const;
   const uint8_t* diagnose(Pass pass, const Window& window, const Window& kept, const Tile<T>& tile);
   void drop_flawed_rows(Pass pass, const Window& window, const Window& kept, Tile<T>& tile);

@@ -2,6 +2,8 @@
 // schedules; everything that touches many values is behind these pointers.
 #pragma once
 
+#include <cstring>
+
 #include "kernels/launch.h"
 #include "rlguard/math/sampling.h"
 
@@ -13,6 +15,9 @@ using kernels::Launch;
 /// The most values that a lane adds up, in pairs, before a merge in float64: in float32 the error
 /// is then at most 33 * 2^-24 < 2e-6 of their magnitudes.
 inline constexpr int kRunSteps = 64;
+/// 16 blocks of 16 pairs add up with the error of kRunSteps.
+inline constexpr int kBlockSteps = kRunSteps / 2;
+inline constexpr int kLongRunSteps = kBlockSteps * kBlockSteps / 2;
 inline constexpr int kTileCapacity = 4096;
 
 /// How far ahead a mask is fetched: its tile is searched before any run begins.
@@ -57,6 +62,12 @@ inline __attribute__((always_inline)) void fetch(uintptr_t address) {
 
 /// Into the second-level cache, which can wait for more lines at once.
 inline __attribute__((always_inline)) void fetch_far(uintptr_t address) { fetch<2>(address); }
+
+/// The index of the first byte that is 0, or `count`.
+inline int first_hole(const uint8_t* keep, int count) {
+  const void* hole = std::memchr(keep, 0, count);
+  return hole == nullptr ? count : static_cast<int>(static_cast<const uint8_t*>(hole) - keep);
+}
 
 /// Records stored field by field, so that a vector holds one field of several records.
 struct Columns {
@@ -110,7 +121,11 @@ struct Settled {
 /// Across rows, each lane holds one row, and its positions are `pitch` apart.
 template <class T>
 struct Tile {
+  const T* input(int k, int i) const { return inputs[k] + (i & index_masks[k]); }
+
   const T* inputs[kernels::kMaxInputs];
+  /// All ones, unless the input is constant: then all runs share one run's worth of it.
+  int index_masks[kernels::kMaxInputs];
   T* stashes[kernels::kMaxStashes];
   /// For each stash, what `recur` hands to the run before; +inf until a row has begun.
   T (*carries)[kSlotStride];
