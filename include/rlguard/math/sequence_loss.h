@@ -232,7 +232,7 @@ struct SequenceLoss : ReducedLoss<Objective> {
 
   template <class Run, class V>
   RLGUARD_INLINE static void map(const Params& /*params*/, const Plan<V>& plan, Run& run) {
-    const auto plain = [&](auto& at) {
+    const auto plain = [&](auto& at) RLGUARD_ALWAYS {
       return Objective::coefficient(at) * plan.of_loss.of(at[2]).plain;
     };
     put_saturated(run, plain, [&](auto& at) {
@@ -272,7 +272,7 @@ struct SequenceLossGradient : Formula {
 
   template <class Run, class V>
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& plan, Run& run) {
-    const auto plain = [&](auto& at) {
+    const auto plain = [&](auto& at) RLGUARD_ALWAYS {
       // Without a reduction every token takes the exact path.
       if (params.reduction.per_token) return V(kNan);
       const V coefficient = Objective::if_passes(params.objective, at, Objective::coefficient(at));

@@ -88,7 +88,7 @@ RLGUARD_INLINE V mended(V plain, const Scaled<V>& exact) {
 template <class Run, class Plain, class Careful, class V = typename Run::Lanes>
 RLGUARD_INLINE void put_with_care(Run& run, Plain plain, Careful careful) {
   V probe(0);
-  run.each([&](auto& at) {
+  run.each([&](auto& at) RLGUARD_ALWAYS {
     const V value = plain(at);
     at.add(probe, value);
     at.put(0, value);
@@ -173,7 +173,7 @@ struct TokenLoss : ReducedLoss<Objective> {
   RLGUARD_INLINE static State<V> scan(const Params& params, const Plan<V>& /*plan*/, Run& run) {
     const auto objective = typename Objective::template On<typename Run::Real, V>(params.objective);
     auto plain = from_fields<Array<V, kTerms>>([](int) { return V(0); });
-    run.each([&](auto& at) {
+    run.each([&](auto& at) RLGUARD_ALWAYS {
       const Array<V, kTerms> terms = objective.terms(at);
       if constexpr (ClampsLogRatio<Objective>) count_clamped(objective, at);
       repeat<kTerms>([&](int k) {
@@ -194,7 +194,7 @@ struct TokenLoss : ReducedLoss<Objective> {
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& /*plan*/, Run& run) {
     const auto objective = typename Objective::template On<typename Run::Real, V>(params.objective);
     put_saturated(
-        run, [&](auto& at) { return objective.terms(at)[0] * V(1 / kLift); },
+        run, [&](auto& at) RLGUARD_ALWAYS { return objective.terms(at)[0] * V(1 / kLift); },
         [&](auto& at) { return objective.exact_term(at, 0); });
   }
 };
@@ -258,12 +258,12 @@ struct TokenLossGradient : Formula {
     };
     if (!params.reduction.per_token) {
       // The sum turns -0 into the 0 of a masked position.
-      return put([&](auto& at) { return objective.slope(at) * plan.plain + V(0); },
+      return put([&](auto& at) RLGUARD_ALWAYS { return objective.slope(at) * plan.plain + V(0); },
                  [&](auto& /*at*/) { return plan.exact; });
     }
     // A saturated loss has no gradient; the zero is NaN wherever it may have been.
     put(
-        [&](auto& at) {
+        [&](auto& at) RLGUARD_ALWAYS {
           return only(live, objective.slope(at) * unlifted(at[kInputs - 1]) +
                                 objective.terms(at)[0] * V(0));
         },
