@@ -251,12 +251,14 @@ class Run {
   /// The hardware does not fetch while a pass works in the cache. A long run's first pass fetches
   /// what its second will write, and that one the next run's inputs.
   HWY_INLINE void prefetch(int64_t i) const {
+    // Only what a short run fetches is needed soon enough for the first-level cache.
+    constexpr int kLocality = F::kAdds ? kFirstLevel : kSecondLevel;
     const uintptr_t offset = (i + (i >= turn_ ? leap_ : 0)) * sizeof(T);
     const auto all = [&](const auto& addresses) {
 #pragma GCC unroll 8
       for (const uintptr_t address : addresses) {
-        fetch_far(address + offset);
-        if (sizeof(Half) == kCacheLine) fetch_far(address + offset + kCacheLine);
+        fetch<kLocality>(address + offset);
+        if (sizeof(Half) == kCacheLine) fetch<kLocality>(address + offset + kCacheLine);
       }
     };
     if (passes_ == 0 && !streams_) all(sinks_);

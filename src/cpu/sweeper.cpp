@@ -10,7 +10,7 @@ namespace {
 using kernels::Operand;
 
 /// How far ahead a short run fetches.
-constexpr int kAhead = 1024;
+constexpr int kAhead = 512;
 /// An output of so many bytes would be gone from the caches before anyone read it.
 constexpr int64_t kStreamedBytes = 8 << 20;
 

@@ -52,7 +52,9 @@ struct Block {
 /// An integer, since pointer arithmetic may not leave the tensor.
 inline uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
-template <int kLocality = 3>
+inline constexpr int kFirstLevel = 3, kSecondLevel = 2;
+
+template <int kLocality = kFirstLevel>
 inline __attribute__((always_inline)) void fetch(uintptr_t address) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
@@ -61,7 +63,9 @@ inline __attribute__((always_inline)) void fetch(uintptr_t address) {
 }
 
 /// Into the second-level cache, which can wait for more lines at once.
-inline __attribute__((always_inline)) void fetch_far(uintptr_t address) { fetch<2>(address); }
+inline __attribute__((always_inline)) void fetch_far(uintptr_t address) {
+  fetch<kSecondLevel>(address);
+}
 
 /// The index of the first byte that is 0, or `count`.
 inline int first_hole(const uint8_t* keep, int count) {
