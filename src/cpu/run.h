@@ -7,6 +7,10 @@
 
 namespace rlguard::cpu::RLGUARD_TARGET {
 
+/// 16 blocks of 16 pairs add up with the error of kRunSteps.
+inline constexpr int kBlockSteps = kRunSteps / 2;
+inline constexpr int kLongRunSteps = kBlockSteps * kBlockSteps / 2;
+
 /// A hopeful run takes every position as used, and so needs no screening pass and no masks. It
 /// checks the inputs as it first reads them; if one was bad, or beyond the formula's usual gap, all
 /// that it did must be done again.

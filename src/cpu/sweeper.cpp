@@ -118,6 +118,7 @@ auto Sweeper<T>::extent_of(const kernels::RowIndex& row, int64_t begin, int64_t 
   const auto count = static_cast<int>(length);
   const int hole = first_hole(keep, count);
   if (!all_alike(keep + hole, count - hole)) return {kept_extent(keep, count)};
+  // A row that is dropped has a mask of its own.
   return {hole, launch_.policy != math::Policy::kSkipRow && !work_.drops_in_tiles};
 }
 

@@ -15,9 +15,6 @@ using kernels::Launch;
 /// The most values that a lane adds up, in pairs, before a merge in float64: in float32 the error
 /// is then at most 33 * 2^-24 < 2e-6 of their magnitudes.
 inline constexpr int kRunSteps = 64;
-/// 16 blocks of 16 pairs add up with the error of kRunSteps.
-inline constexpr int kBlockSteps = kRunSteps / 2;
-inline constexpr int kLongRunSteps = kBlockSteps * kBlockSteps / 2;
 inline constexpr int kTileCapacity = 4096;
 
 /// How far ahead a mask is fetched: its tile is searched before any run begins.

@@ -111,7 +111,25 @@ TEST_P(Faults, AnUnknownPolicyIsRefused) {
   EXPECT_TRUE(contains(message, "ignore"));
 }
 
-using Padding = LawTest;
+class Padding : public LawTest {
+ protected:
+  void expect_as_if_masked(const Call& faulty) {
+    Values used(faulty.mask->numel());
+    for (const int64_t position : expected_of(operation(), faulty).used) used[position] = 1;
+    Call masked = call_of(faulty.shape());
+    masked.mask = from_values(used, at::kBool).view(masked.mask->sizes());
+    Outcome expected = outcome_of(masked);
+    // Only these tell the two apart.
+    std::erase_if(expected.fields, [](const auto& field) {
+      return field.first.starts_with("rollout_corr/nonfinite");
+    });
+    for (auto& [name, value] : expected.fields) {
+      if (operation().skipped_is_nan)
+        value = value.masked_fill(place(faulty.mask->ne(*masked.mask)), kNan);
+    }
+    EXPECT_TRUE(same_numbers(outcome_of(faulty), expected)) << describe(operation(), faulty);
+  }
+};
 RLGUARD_FOR_OPERATIONS(Padding, takes_mask);
 
 Call padded_with(const Operation& operation, Call call, double value) {
@@ -161,22 +179,19 @@ TEST_P(Padding, IsWhatASkippedPositionBecomes) {
     for (const char* policy : {"skip", "skip_row"}) {
       Call faulty = with_faults(operation(), call_of(shape), 0, kNan);
       faulty.policy = policy;
-      Values used(faulty.mask->numel());
-      for (const int64_t position : expected_of(operation(), faulty).used) used[position] = 1;
-      Call masked = call_of(shape);
-      masked.mask = from_values(used, at::kBool).view(masked.mask->sizes());
-      Outcome expected = outcome_of(masked);
-      // Only these tell the two apart.
-      std::erase_if(expected.fields, [](const auto& field) {
-        return field.first.starts_with("rollout_corr/nonfinite");
-      });
-      for (auto& [name, value] : expected.fields) {
-        if (operation().skipped_is_nan)
-          value = value.masked_fill(place(faulty.mask->ne(*masked.mask)), kNan);
-      }
-      EXPECT_TRUE(same_numbers(outcome_of(faulty), expected)) << describe(operation(), faulty);
+      expect_as_if_masked(faulty);
     }
   }
+}
+
+// A kernel may take a faster path up to the first position that it cannot use.
+TEST_P(Padding, IsWhatTheSkippedEndOfARowBecomes) {
+  constexpr int64_t kEnds[] = {1, 64, 130, 512, 1023, 1024, 1025, 1100, 1440, 1500};
+  Call faulty = call_of({std::ssize(kEnds), 1500});
+  faulty.mask->fill_(true);
+  for (int64_t row = 0; row < std::ssize(kEnds); ++row)
+    faulty.data[0][row].slice(0, kEnds[row]).fill_(kNan);
+  expect_as_if_masked(faulty);
 }
 
 TEST_P(Padding, CoversTheIncomingGradientOfAnEmptyReduction) {
