@@ -176,7 +176,9 @@ struct Steps {
   /// makes no difference whether that position is masked or bad, so that both round alike.
   HWY_INLINE static int hope(const Launch& launch, Tile<T>& tile, const Orders<T>& orders,
                              int origin, int first_step, int steps, T (*fields)[kLanes<T>]) {
-    const int fewest = std::min(kFewestHopefulSteps, tile.untrimmed_steps - first_step);
+    // Across rows, a split would let one row change how its neighbours round.
+    const int fewest =
+        tile.across ? steps : std::min(kFewestHopefulSteps, tile.untrimmed_steps - first_step);
     steps = kept_steps(tile, origin, first_step, steps);
     if (steps < fewest) return 0;
     if (!tile.wary && attempt<true>(launch, tile, orders, origin, first_step, steps, fields))

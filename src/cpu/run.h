@@ -78,7 +78,7 @@ class Run {
   };
 
   /// An even number of steps from `first_step` on, of the strip that starts at element `origin` of
-  /// the tile.
+  /// the tile. Across rows, a run is the whole strip.
   HWY_INLINE Run(const Tile<T>& tile, int origin, int first_step, int steps, V poison, V bad_fill)
       : status_(tile.status),
         carries_(tile.carries),

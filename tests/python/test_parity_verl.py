@@ -292,8 +292,9 @@ def test_reinforce_plus_plus_recipe(gamma, dtype):
 def test_remax_recipe(dtype):
     batch = Rollout.draw(dtype, empty_row=True)
     exact = batch.exact()
-    rewards, mask, greedy_scores = batch.rewards, batch.mask.bool(), batch.scores
-    ours = (rlguard.discounted_returns(rewards, mask).value - greedy_scores[:, None]).where(mask, 0)
+    rewards, mask, greedy_scores = batch.rewards, batch.mask.long(), batch.scores
+    returns = rlguard.discounted_returns(rewards, mask).value
+    ours = (returns - greedy_scores[:, None]).where(mask.bool(), 0)
     theirs, _ = algos.compute_remax_outcome_advantage(exact.rewards, exact.scores, exact.mask)
     assert_matches(ours, theirs * exact.mask)
 

@@ -194,6 +194,15 @@ TEST_P(Padding, IsWhatTheSkippedEndOfARowBecomes) {
   expect_as_if_masked(faulty);
 }
 
+// With enough short rows, each lane of a vector holds one.
+TEST_P(Padding, IsWhatARowDroppedFromAFullBatchBecomes) {
+  Call faulty = call_of({16, 57});
+  faulty.mask->fill_(true);
+  plant(operation(), faulty, 0, 3, 38, kNan);
+  faulty.policy = "skip_row";
+  expect_as_if_masked(faulty);
+}
+
 TEST_P(Padding, CoversTheIncomingGradientOfAnEmptyReduction) {
   Call call = call_of({5, 37});
   call.mask->zero_();

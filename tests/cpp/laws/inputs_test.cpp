@@ -97,6 +97,12 @@ TEST_P(Inputs, EmptyShapes) {
   }
 }
 
+TEST_P(Inputs, FullRowsOfAnOddLength) {
+  Call call = call_of({33, 11});
+  call.mask.reset();
+  EXPECT_TRUE(is_right(call));
+}
+
 TEST_P(Inputs, ManyShortRows) { EXPECT_TRUE(is_right(sized({70'001, 3}, {701, 3}))); }
 
 TEST_P(Inputs, OneLongRow) {
