@@ -56,7 +56,8 @@ class Run {
     }
 
     HWY_INLINE void put(int k, V x) const {
-      const V value = kHopeful ? x : select(used(), x + run_.poison_, status());
+      // A hopeful run's poison is 0, but the sum turns -0 into 0 as in any other run.
+      const V value = kHopeful ? x + run_.poison_ : select(used(), x + run_.poison_, status());
       T* to = run_.outputs_[k] + index_;
       if (!run_.streams_) return run_.store(value, to);
       value.first.stream(to);

@@ -276,8 +276,7 @@ struct SequenceLossGradient : Formula {
       // Without a reduction every token takes the exact path.
       if (params.reduction.per_token) return V(kNan);
       const V coefficient = Objective::if_passes(params.objective, at, Objective::coefficient(at));
-      // The sum turns -0 into the 0 of a masked position.
-      return coefficient * plan.of_gradient.of(at[2]).plain + V(0);
+      return coefficient * plan.of_gradient.of(at[2]).plain;
     };
     put_with_care(run, plain, [&](auto& at) {
       Scaled<V> coefficient = Objective::exact_coefficient(at);

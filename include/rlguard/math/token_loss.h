@@ -257,8 +257,7 @@ struct TokenLossGradient : Formula {
       });
     };
     if (!params.reduction.per_token) {
-      // The sum turns -0 into the 0 of a masked position.
-      return put([&](auto& at) RLGUARD_ALWAYS { return objective.slope(at) * plan.plain + V(0); },
+      return put([&](auto& at) RLGUARD_ALWAYS { return objective.slope(at) * plan.plain; },
                  [&](auto& /*at*/) { return plan.exact; });
     }
     // A saturated loss has no gradient; the zero is NaN wherever it may have been.
