@@ -19,6 +19,9 @@ fail() {
 
 has() { command -v "$1" >/dev/null; }
 
+# With no GPU to run them, the CUDA kernels are only compiled and read, for which one architecture will do.
+has nvidia-smi || export TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST:-9.0}
+
 compiles() { "${CXX:-c++}" -std=c++20 -fsyntax-only -x c++ - <<<"$1" 2>/dev/null; }
 
 need_compiler() {

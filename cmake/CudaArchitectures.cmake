@@ -1,8 +1,28 @@
+# The list for a build that names none: this machine's GPUs, or else each generation from Ampere to
+# Blackwell that nvcc knows. The newest also goes in as PTX, which the driver compiles for later GPUs.
+function(rlguard_default_cuda_list nvcc result)
+  execute_process(COMMAND "${nvcc}" --list-gpu-code OUTPUT_VARIABLE known)
+  string(REGEX REPLACE "sm_([0-9]+)([0-9])\n" "\\1.\\2;" known "${known}")
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE local ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" local "${local}")
+  foreach(wanted IN ITEMS "${local}" "8.0;9.0;10.0;12.0")
+    set(list)
+    foreach(entry IN LISTS wanted)
+      if(entry IN_LIST known)
+        list(APPEND list ${entry})
+      endif()
+    endforeach()
+    if(list)
+      break()
+    endif()
+  endforeach()
+  list(SORT list COMPARE NATURAL)
+  set(${result} "${list}+PTX" PARENT_SCOPE)
+endfunction()
+
 # Turns a TORCH_CUDA_ARCH_LIST such as "8.0;9.0+PTX" or "Ampere Hopper" into CUDA_ARCHITECTURES.
 function(rlguard_cuda_architectures_of list result)
-  if(list STREQUAL "")
-    set(list "8.0;9.0+PTX")
-  endif()
   string(REGEX REPLACE "[ ,]+" ";" list "${list}")
   string(REPLACE "Turing" "7.5+PTX" list "${list}")
   string(REPLACE "Ampere" "8.0;8.6+PTX" list "${list}")

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -32,7 +33,7 @@ class RLGUARD_API Group {
               std::vector<at::Tensor> own{input};
               group->allgather(all, own)->wait();
             },
-            group->getBackendName() == "nccl" ? at::kCUDA : at::kCPU) {}
+            carrier_of(*group)) {}
 
   /// From a transport of your own. CPU tensors travel through `carrier`.
   Group(int64_t rank, int64_t size, AllGather all_gather, at::DeviceType carrier = at::kCPU);
@@ -52,6 +53,18 @@ class RLGUARD_API Group {
   std::vector<std::string> gather(const std::string& own) const;
 
  private:
+  /// A process group knows its devices. A bare back end has only its name.
+  template <class ProcessGroup>
+  static at::DeviceType carrier_of(ProcessGroup& group) {
+    if constexpr (requires { group.getDeviceTypes(); }) {
+      const std::vector<at::Device> devices = group.getDeviceTypes();
+      const bool takes_cpu = std::ranges::any_of(devices, &at::Device::is_cpu);
+      return takes_cpu || devices.empty() ? at::kCPU : devices[0].type();
+    } else {
+      return group.getBackendName().starts_with("nccl") ? at::kCUDA : at::kCPU;
+    }
+  }
+
   struct State;
   std::shared_ptr<const State> state_;
 };

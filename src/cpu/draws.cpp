@@ -36,6 +36,7 @@ void draw_rows(const Toolkit<T>& toolkit, const Launch& launch, int64_t begin, i
 }  // namespace
 
 void draw(const Target& target, const Launch& launch, kernels::Services& services) {
+  run(target, launch, services);
   const auto some_rows = [&](int64_t begin, int64_t end) {
     launch.float64 ? draw_rows(target.float64, launch, begin, end)
                    : draw_rows(target.float32, launch, begin, end);

@@ -1,9 +1,10 @@
-// The back end, and the kernels that serve float32 and half-precision data. None may spill
-// registers.
+// The back end, and the general kernels for float32 and half-precision data.
 
 #include "cuda/launches.cuh"
 #include "cuda/lists.h"
+#include "cuda/runtime.h"
 #include "cuda/sampler.cuh"
+#include "cuda/tile_sampler.h"
 
 namespace rlguard {
 namespace {
@@ -25,6 +26,7 @@ void run(const kernels::Launch& launch, kernels::Services& services) {
 }
 
 void draw(const kernels::Launch& launch, kernels::Services& services) {
+  if (cuda::draw_by_tiles(launch, services)) return;
   launch.float64 ? cuda::draw_float64(launch, services) : cuda::draw_as<float>(launch, services);
 }
 
@@ -36,7 +38,9 @@ const kernels::Backend* kernels::cuda_backend() {
                                     .draw = draw,
                                     .survey = cuda::survey,
                                     .rescale = cuda::rescale,
-                                    .on_host = false};
+                                    .on_host = false,
+                                    .summarize = cuda::summarize,
+                                    .upload = cuda::upload};
   return &kBackend;
 }
 

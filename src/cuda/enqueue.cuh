@@ -4,32 +4,52 @@
 
 #include <cuda_runtime.h>
 
-#include <stdexcept>
-#include <string>
-
+#include "cuda/runtime.h"
 #include "cuda/teams.h"
 #include "kernels/backend.h"
 
 namespace rlguard::cuda {
 
+struct Grid {
+  int64_t blocks;
+  int threads = kBlock;
+};
+
 template <class... Parameters, class... Arguments>
-void enqueue(void (*kernel)(Parameters...), int64_t blocks, void* stream,
+void enqueue(void (*kernel)(Parameters...), Grid grid, void* stream,
              const Arguments&... arguments) {
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(blocks));
-  config.blockDim = dim3(kBlock);
+  config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
+  config.blockDim = dim3(grid.threads);
   config.stream = static_cast<cudaStream_t>(stream);
-  const cudaError_t error = cudaLaunchKernelEx(&config, kernel, arguments...);
-  if (error != cudaSuccess) {
-    throw std::runtime_error(std::string("rlguard: cannot launch a CUDA kernel: ") +
-                             cudaGetErrorString(error));
-  }
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
 template <class T>
-T* scratch(kernels::Services& services, bool needed, int64_t count) {
-  if (!needed) return nullptr;
-  return static_cast<T*>(services.scratch(sizeof(T) * std::max<int64_t>(count, 1)));
+void enqueue_zeroing(T* object, void* stream) {
+  check(cudaMemsetAsync(object, 0, sizeof(T), static_cast<cudaStream_t>(stream)));
+}
+
+template <class T>
+struct Room {
+  T*& pointer;
+  int64_t count;  ///< With 0, the pointer is left null.
+
+  size_t bytes() const { return divide_up(count * static_cast<int64_t>(sizeof(T)), 128) * 128; }
+};
+template <class T>
+Room(T*&, int64_t) -> Room<T>;
+
+/// One allocation serves them all.
+template <class... T>
+void borrow(kernels::Services& services, const Room<T>&... rooms) {
+  const size_t bytes = (rooms.bytes() + ...);
+  if (bytes == 0) return;
+  char* next = static_cast<char*>(services.scratch(bytes));
+  ((rooms.pointer = rooms.count > 0
+                        ? reinterpret_cast<T*>(std::exchange(next, next + rooms.bytes()))
+                        : nullptr),
+   ...);
 }
 
 }  // namespace rlguard::cuda

@@ -19,13 +19,16 @@ class Judge {
   __device__ __forceinline__ explicit Judge(const Task<F, T>& task) : task_(task) {}
 
   __device__ __forceinline__ kernels::Tally& tally() { return tally_; }
+  __device__ __forceinline__ const PoolRecord& pool() const { return pool_; }
 
   __device__ __forceinline__ Orders<F, T> first_orders(const kernels::RowIndex& row) const {
-    Orders<F, T> orders{{}, 0, false, true};
-    if constexpr (math::kPrepares<F, T>) {
-      orders.plan = narrow(math::prepare_row<F, T>(task_.params, row_inputs(row)));
-    }
-    return orders;
+    if constexpr (math::kPrepares<F, T>) return first_orders(row_inputs(row));
+    return {{}, 0, false, true};
+  }
+
+  __device__ __forceinline__ Orders<F, T> first_orders(
+      const math::Array<double, F::kRowInputs>& in) const {
+    return {narrow(math::prepare_row<F, T>(task_.params, in)), 0, false, true};
   }
 
   /// Judges a whole row. Every member of its team gets the orders; the one that `leads` reports.
@@ -58,7 +61,7 @@ class Judge {
     if (threadIdx.x == 0) task_.pools[blockIdx.x] = pool_;
   }
 
-  /// A grid of one block calls this.
+  /// One whole block calls this.
   __device__ __forceinline__ void finish_pool() {
     for (int block = static_cast<int>(threadIdx.x); block < task_.pool_count; block += kBlock) {
       merge_into(pool_, task_.pools[block]);

@@ -1,6 +1,7 @@
 // The sequence of kernels for a launch.
 #pragma once
 
+#include "cuda/dense.cuh"
 #include "cuda/enqueue.cuh"
 #include "cuda/kernels.cuh"
 #include "kernels/catalog.h"
@@ -15,58 +16,84 @@ Record* gather(kernels::Services& services, Record* records, int64_t count) {
       services.gather(reinterpret_cast<double*>(records), count * kFields));
 }
 
+/// The threads that merge the chunks of a row. Few rows are left to one block.
+inline int merge_team_size(const kernels::Launch& launch, int64_t chunks) {
+  const int64_t rows = std::max<int64_t>(launch.geometry.rows, 1);
+  const int size = Teams::size_for(chunks * kRun / 2);
+  if (rows == 1 || (!launch.pooled && rows * chunks > tunable("RG_FOLD", 2 * kBlock))) return size;
+  const auto share =
+      static_cast<int>(std::bit_floor<uint64_t>(std::max<int64_t>(kBlock / rows, 1)));
+  return std::min({size, share, kWarp});
+}
+
 template <class F, class T>
 void run_as(const kernels::Launch& launch, kernels::Services& services) {
+  using Kernel = void (*)(Task<F, T>);
   const int64_t rows = launch.geometry.rows;
   const auto passes = kernels::Passes::of<F>(launch);
-  // Mapping the split rows of a pool one by one would cost a loss a third kernel.
+  // Mapping the split rows of a pool one by one would cost a loss a second kernel.
   const bool maps_rows = passes.remaps || (passes.maps_late && !passes.maps_on_pool);
-  const Teams teams = Teams::of(
-      launch, rows > 0 && !(launch.pooled && maps_rows) && !launch.joins_rows(), F::kRecurs);
+  const bool may_split = rows > 0 && !(launch.pooled && maps_rows) && !launch.joins_rows();
+
+  Kernel sweep = formula_kernel<F, T>;
+  Teams teams = Teams::of(launch, may_split, F::kRecurs);
+  int64_t most_blocks = kMaxBlocks;
+  if constexpr (kHasDenseKernel<F> && std::is_same_v<T, float>) {
+    if (const int width = dense_width<F>(launch); width > 0 && tunable("RG_DENSE", 1)) {
+      sweep = reinterpret_cast<Kernel>(
+          (width == 4 ? dense_float_kernel : dense_half_kernel)(launch.formula));
+      teams = Teams::dense(launch, may_split, kDenseRun<F>);
+      // Otherwise each block leaves a record, or reads all offsets.
+      if (!launch.pooled && !launch.geometry.doubts_offsets)
+        most_blocks = INT32_MAX;
+      else
+        most_blocks = tunable("RG_POOLED", kMaxBlocks);
+    }
+  }
   const bool split = (teams.chunks > 1 || launch.joins_rows()) && passes.settles;
   const bool finishes = split || launch.pooled;
   const bool maps_after = passes.maps_on_pool || (split && maps_rows);
 
   Task<F, T> task{launch, *static_cast<const typename F::Params*>(launch.params), passes, teams,
-                  Teams::size_for(teams.chunks * (launch.pooled && rows > kWarps ? 1 : kRun / 2))};
-  const int64_t sweep_blocks = Teams::blocks_for(rows * teams.chunks, teams.size);
+                  merge_team_size(launch, teams.chunks)};
+  const int64_t sweep_blocks = Teams::blocks_for(rows * teams.chunks, teams.size, most_blocks);
   const int64_t finish_blocks = launch.pooled ? 1 : Teams::blocks_for(rows, task.merge_team_size);
+  const bool scan_finishes = finishes && finish_blocks == 1 && launch.ranks == 0;
   const bool drops = launch.policy == math::Policy::kSkipRow;
   task.pool_count = launch.pooled && !split ? static_cast<int>(sweep_blocks) : 0;
-  task.chunks = scratch<math::RowRecord<F, double>>(services, split, rows * teams.chunks);
-  task.pools = scratch<math::PoolRecord<F, double>>(services, launch.pooled, task.pool_count + 1);
-  task.row_orders = scratch<Orders<F, T>>(services, maps_after && !launch.pooled, rows);
-  task.pool_orders = scratch<Orders<F, T>>(services, maps_after && launch.pooled, 1);
-  task.dropped = scratch<bool>(services, maps_after && launch.pooled && drops, rows);
-  task.tallies.slots = scratch<kernels::Tally>(services, launch.health != nullptr,
-                                               2 * (sweep_blocks + finish_blocks));
+  borrow(services, Room{task.progress, launch.health != nullptr || scan_finishes ? 1 : 0},
+         Room{task.chunks, split ? std::max<int64_t>(rows, 1) * teams.chunks : 0},
+         Room{task.pools, launch.pooled ? task.pool_count + 1 : 0},
+         Room{task.row_orders, maps_after && !launch.pooled ? std::max<int64_t>(rows, 1) : 0},
+         Room{task.pool_orders, maps_after && launch.pooled ? 1 : 0},
+         Room{task.dropped, maps_after && launch.pooled && drops ? rows : 0});
 
   void* const stream = services.stream();
-  const auto next = [&](Stage stage, int64_t blocks, bool last) {
+  const auto next = [&](Kernel kernel, Stage stage, int64_t blocks, bool last) {
+    const bool clears = stage == Stage::kScan && task.progress != nullptr;
+    if (clears && blocks > 1) enqueue_zeroing(task.progress, stream);
     task.stage = stage;
-    task.tallies.closes = last && blocks == 1;
-    enqueue(formula_kernel<F, T>, blocks, stream, task);
-    task.tallies.first += static_cast<int>(blocks);
+    task.clears = clears && blocks == 1;
+    task.finishes = stage == Stage::kScan && scan_finishes;
+    task.closes = last && launch.health != nullptr;
+    enqueue(kernel, {blocks}, stream, task);
   };
-  next(Stage::kScan, sweep_blocks, !finishes);
+  next(sweep, Stage::kScan, sweep_blocks, !maps_after && finishes == scan_finishes);
   if (launch.joins_rows()) {
     task.chunks = gather(services, task.chunks, rows);
     task.teams.chunks = launch.ranks;
   } else if (launch.ranks > 0) {
-    next(Stage::kPool, 1, false);
+    next(formula_kernel<F, T>, Stage::kPool, 1, false);
     task.pools = gather(services, task.pools + task.pool_count, 1);
     task.pool_count = launch.ranks;
     task.chunks = nullptr;
   }
-  if (finishes) next(Stage::kFinish, finish_blocks, !maps_after);
-  if (maps_after) next(Stage::kMap, sweep_blocks, true);
-  if (launch.health != nullptr && !task.tallies.closes) {
-    enqueue(health_kernel, 1, stream, launch,
-            Tallies{task.tallies.slots, task.tallies.first, true});
-  }
+  if (finishes != scan_finishes)
+    next(formula_kernel<F, T>, Stage::kFinish, finish_blocks, !maps_after);
+  if (maps_after) next(sweep, Stage::kMap, sweep_blocks, true);
 }
 
-/// The kernels are in two files, by the precision of the data that they serve.
+/// The general kernels are in two files, by the precision of the data that they serve.
 void run_float64(const kernels::Launch& launch, kernels::Services& services);
 
 }  // namespace rlguard::cuda

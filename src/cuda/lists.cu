@@ -2,8 +2,9 @@
 #include "cuda/lists.h"
 
 #include "cuda/enqueue.cuh"
-#include "cuda/memory.cuh"
 #include "cuda/reduce.cuh"
+#include "cuda/vector.cuh"
+#include "kernels/summary.h"
 #include "kernels/tensor_list.h"
 
 namespace rlguard::cuda {
@@ -12,9 +13,8 @@ namespace {
 using kernels::Flat;
 using math::Magnitudes;
 
-/// The packs that a thread loads before it looks at any.
-constexpr int kPacks = 4;
-constexpr int64_t kSweep = int64_t{kBlock} * kPacks * kPack;
+/// What a block loads at a time.
+constexpr int64_t kSweepBytes = Strip<float, kBlock>::kSpan * sizeof(float);
 
 /// As many tensors as fit in 4 KB.
 struct Table {
@@ -25,130 +25,134 @@ struct Table {
   int first_block[kCapacity + 1];
   DType dtypes[kCapacity];
   int size;
+  int sweeps;  ///< Of each block; few enough for float32 to add up.
 
   int blocks() const { return first_block[size]; }
 };
 
 /// Calls `use(table, index of its first tensor)` until all are covered.
 template <class Use>
-void each_table(std::span<const Flat> tensors, Use use) {
-  for (size_t first = 0; first < tensors.size(); first += Table::kCapacity) {
-    Table table{};
-    table.size = static_cast<int>(std::min<size_t>(Table::kCapacity, tensors.size() - first));
+void each_table(std::span<const Flat> all, int64_t most_sweeps, Use use) {
+  for (size_t first = 0; first < all.size(); first += Table::kCapacity) {
+    const auto tensors = all.subspan(first, std::min<size_t>(Table::kCapacity, all.size() - first));
+    int64_t bytes = 0;
+    for (const Flat& tensor : tensors) bytes += tensor.count * kernels::size_of(tensor.dtype);
+    Table table{.size = static_cast<int>(tensors.size()),
+                .sweeps = static_cast<int>(std::clamp<int64_t>(
+                    bytes / (tunable("RG_LIST", 2) * kMaxBlocks * kSweepBytes), 1, most_sweeps))};
     for (int k = 0; k < table.size; ++k) {
-      const Flat& tensor = tensors[first + k];
+      const Flat& tensor = tensors[k];
+      const int64_t size = kernels::size_of(tensor.dtype);
       table.data[k] = tensor.data;
       table.counts[k] = tensor.count;
       table.dtypes[k] = tensor.dtype;
-      const int64_t blocks = std::clamp<int64_t>(tensor.count / (8 * kSweep), 1, kMaxBlocks);
-      table.first_block[k + 1] = table.first_block[k] + static_cast<int>(blocks);
+      const int64_t blocks = divide_up((tensor.count + misalignment(tensor.data, size)) * size,
+                                       table.sweeps * kSweepBytes);
+      table.first_block[k + 1] =
+          table.first_block[k] + static_cast<int>(std::max<int64_t>(blocks, 1));
     }
     use(table, first);
   }
 }
 
-/// A thread's share of its block's tensor, in rising order.
-template <class Stored>
-class Share {
- public:
-  using Real = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
-
-  __device__ __forceinline__ Share(const Table& table, int k)
-      : line_{table.data[k], 0, 1},
-        count_(table.counts[k]),
-        start_((static_cast<int>(blockIdx.x) - table.first_block[k]) * kSweep +
-               int64_t{threadIdx.x} * kPack),
-        stride_((table.first_block[k + 1] - table.first_block[k]) * kSweep) {}
-
-  __device__ __forceinline__ bool done() const { return start_ >= count_; }
-  __device__ __forceinline__ void advance() { start_ += stride_; }
-  __device__ __forceinline__ int64_t position(int pack) const {
-    return start_ + int64_t{pack} * kBlock * kPack;
-  }
-
-  /// Zeros stand for what lies past the end.
-  __device__ __forceinline__ Pack<Real> load(int pack) const {
-    return load_as<Stored, Real>(line_, stretch(pack));
-  }
-  __device__ __forceinline__ void store(int pack, const Pack<Real>& values) const {
-    store_as<Stored>(line_, stretch(pack), values);
-  }
-
- private:
-  __device__ __forceinline__ Stretch stretch(int pack) const {
-    const int64_t left = count_ - position(pack);
-    return {position(pack), static_cast<int>(left < kPack ? left : kPack), nullptr};
-  }
-
-  Line line_;
-  int64_t count_, start_, stride_;
-};
-
-/// Calls `work(share)` for the tensor of this block.
+/// Calls `work(strip, origin)` for this block's part of its tensor, whose position 0 is aligned and
+/// has the index `origin`.
 template <class Work>
-__device__ __forceinline__ void on_own_tensor(const Table& table, Work work) {
+__device__ __forceinline__ void on_own_part(const Table& table, Work work) {
   int k = 0;
   for (int end = table.size; end - k > 1;) {
     const int middle = (k + end) / 2;
     (table.first_block[middle] <= static_cast<int>(blockIdx.x) ? k : end) = middle;
   }
+  const auto as = [&]<class Stored>(Stored) {
+    const int64_t length = int64_t{table.sweeps} * Strip<Stored, kBlock>::kSpan;
+    const int64_t origin = (static_cast<int>(blockIdx.x) - table.first_block[k]) * length -
+                           misalignment(table.data[k], sizeof(Stored));
+    work(Strip<Stored, kBlock>{static_cast<Stored*>(table.data[k]) + origin,
+                               static_cast<int>(std::max<int64_t>(-origin, 0)),
+                               static_cast<int>(std::min(table.counts[k] - origin, length)),
+                               static_cast<int>(threadIdx.x)},
+         origin);
+  };
   switch (table.dtypes[k]) {
     case DType::kFloat16:
-      return work(Share<Float16Bits>(table, k));
+      return as(Float16Bits{});
     case DType::kBFloat16:
-      return work(Share<BFloat16Bits>(table, k));
+      return as(BFloat16Bits{});
     case DType::kFloat32:
-      return work(Share<float>(table, k));
+      return as(float{});
     default:
-      return work(Share<double>(table, k));
+      return as(double{});
   }
 }
 
-template <class Stored>
-__device__ __forceinline__ Magnitudes survey_share(Share<Stored> share) {
-  using T = typename Share<Stored>::Real;
-  Magnitudes found{};
-  T peak = 0, first = 0, second = 0, unit = math::unit_for(T(0));
-  int64_t peak_index = 0, nonzero = 0;
-  double squares = 0;
-  for (; !share.done(); share.advance()) {
-    Pack<T> packs[kPacks];
-    math::repeat<kPacks>([&](int p) { packs[p] = share.load(p); });
-    math::repeat<kPacks * kPack>([&](int i) {
-      T& x = packs[i / kPack].at[i % kPack];
-      const int64_t index = share.position(i / kPack) + i % kPack;
-      if (!math::is_finite(x)) found.count_fault(std::exchange(x, T(0)), index);
-      if (math::abs(x) > first) {
-        peak = x;
-        peak_index = index;
-      }
-      math::rank_magnitude(math::abs(x), first, second);
-      nonzero += x != 0;
-    });
-    if (const T smaller = math::unit_for(first); smaller != unit) {
-      const double ratio = double{smaller} / unit;
-      squares *= ratio * ratio;
-      unit = smaller;
+/// It is rare, so it reads this thread's values of a sweep again.
+template <class Part>
+__device__ __noinline__ void count_faults(const Part part, int64_t origin, int start,
+                                          Magnitudes& found) {
+#pragma unroll 1
+  for (int i = 0; i < Part::kValues; ++i) {
+    const int position = part.position(start, i);
+    const double x = part.exists(position) ? convert<double>(part.data[position]) : 0;
+    if (!math::is_finite(x)) found.count_fault(x, origin + position);
+  }
+}
+
+template <class Part>
+__device__ __forceinline__ void survey_part(const Part part, int64_t origin, Magnitudes& found) {
+  using T = typename Part::Real;
+  T first = 0, second = 0, nonzero = 0, squares = 0, unit = math::unit_for(T(0));
+  int peak_start = 0;
+#pragma unroll 1
+  for (int start = 0; start < part.end; start += Part::kSpan) {
+    T x[Part::kValues];
+    part.load(start, 0, x);
+    T probe = 0;
+#pragma unroll
+    for (const T value : x) probe += value * 0;
+    if (!(probe == 0)) {
+      count_faults(part, origin, start, found);
+#pragma unroll
+      for (T& value : x) value = math::only(math::is_finite(value), value);
     }
-    T sum = 0;
-    math::repeat<kPacks * kPack>([&](int i) {
-      const T x = packs[i / kPack].at[i % kPack] * unit;
-      sum += x * x;
-    });
-    squares += sum;
+    const T before = first;
+#pragma unroll
+    for (const T value : x) {
+      math::rank_magnitude(math::abs(value), first, second);
+      nonzero += value != 0 ? 1 : 0;
+    }
+    if (first > before) peak_start = start;
+    const T ratio = math::unit_for(first) * math::unit_for(unit);
+    unit = math::unit_for(first);
+    T sums[4] = {};
+#pragma unroll
+    for (int i = 0; i < Part::kValues; ++i) sums[i % 4] += (x[i] * unit) * (x[i] * unit);
+    squares = squares * ratio * ratio + ((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
-  found.peak = peak;
+  found.peak = first;
+  // A smaller peak loses in the merge, whatever its sign and index.
+  if (reduce_lanes(first, kWarp, [](T a, T b) { return math::max(a, b); }) == first && first > 0) {
+    T x[Part::kValues];
+    part.load(peak_start, 0, x);
+    int slot = 0;
+    T peak = 0;
+#pragma unroll
+    for (int i = Part::kValues - 1; i >= 0; --i) {
+      slot = math::abs(x[i]) == first ? i : slot;
+      peak = math::abs(x[i]) == first ? x[i] : peak;
+    }
+    found.peak = peak;
+    found.peak_index = static_cast<double>(origin + part.position(peak_start, slot));
+  }
   found.runner_up = second;
-  found.peak_index = static_cast<double>(peak_index);
-  found.nonzero = static_cast<double>(nonzero);
+  found.nonzero = nonzero;
   found.set_energy(squares, unit);
-  return found;
 }
 
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, 4)
     survey_kernel(const __grid_constant__ Table table, Magnitudes* parts) {
   Magnitudes found{};
-  on_own_tensor(table, [&](auto share) { found = survey_share(share); });
+  on_own_part(table, [&](auto part, int64_t origin) { survey_part(part, origin, found); });
   reduce<double>(found, kBlock);
   if (threadIdx.x == 0) parts[blockIdx.x] = found;
 }
@@ -166,37 +170,50 @@ __global__ void __launch_bounds__(kBlock)
   if (threadIdx.x == 0) results[blockIdx.x] = found;
 }
 
-template <class Stored>
-__device__ __forceinline__ void rescale_share(Share<Stored> share, double root) {
-  using T = typename Share<Stored>::Real;
-  for (; !share.done(); share.advance()) {
-    Pack<T> packs[kPacks];
-    math::repeat<kPacks>([&](int p) { packs[p] = share.load(p); });
-    math::repeat<kPacks>([&](int p) {
-      for (T& x : packs[p].at) x = math::rescaled(x, static_cast<T>(root));
-      share.store(p, packs[p]);
-    });
+__global__ void __launch_bounds__(kBlock)
+    summary_kernel(const __grid_constant__ kernels::Summary summary) {
+  Magnitudes all{};
+  for (int64_t k = threadIdx.x; k < summary.count; k += kBlock) all = merge(all, summary.take(k));
+  reduce<double>(all, kBlock);
+  if (threadIdx.x == 0) summary.finish(all);
+}
+
+template <class Part>
+__device__ __forceinline__ void rescale_part(const Part part, typename Part::Real root) {
+#pragma unroll 1
+  for (int start = 0; start < part.end; start += Part::kSpan) {
+    typename Part::Real x[Part::kValues];
+    part.load(start, 0, x);
+#pragma unroll
+    for (auto& value : x) value = math::rescaled(value, root);
+    part.store(start, x);
   }
 }
 
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, 3)
     rescale_kernel(const __grid_constant__ Table table, const double* root) {
-  if (*root != 1) on_own_tensor(table, [&](auto share) { rescale_share(share, *root); });
+  if (*root != 1)
+    on_own_part(table, [&](auto part, int64_t /*origin*/) { rescale_part(part, *root); });
 }
 
 }  // namespace
 
 void survey(const kernels::Survey& list, kernels::Services& services) {
-  each_table(list.tensors, [&](const Table& table, size_t first) {
-    auto* parts = scratch<Magnitudes>(services, true, table.blocks());
-    enqueue(survey_kernel, table.blocks(), services.stream(), table, parts);
-    enqueue(merge_kernel, table.size, services.stream(), table, parts, list.results + first);
+  each_table(list.tensors, tunable("RG_SWEEPS", 32), [&](const Table& table, size_t first) {
+    Magnitudes* parts = nullptr;
+    borrow(services, Room{parts, table.blocks()});
+    enqueue(survey_kernel, {table.blocks()}, services.stream(), table, parts);
+    enqueue(merge_kernel, {table.size}, services.stream(), table, parts, list.results + first);
   });
 }
 
+void summarize(const kernels::Summary& summary, kernels::Services& services) {
+  enqueue(summary_kernel, {1}, services.stream(), summary);
+}
+
 void rescale(const kernels::Rescaling& list, kernels::Services& services) {
-  each_table(list.tensors, [&](const Table& table, size_t /*first*/) {
-    enqueue(rescale_kernel, table.blocks(), services.stream(), table, list.root);
+  each_table(list.tensors, tunable("RG_RESCALE", 8), [&](const Table& table, size_t /*first*/) {
+    enqueue(rescale_kernel, {table.blocks()}, services.stream(), table, list.root);
   });
 }
 

@@ -6,6 +6,7 @@
 namespace rlguard::cuda {
 
 void survey(const kernels::Survey& list, kernels::Services& services);
+void summarize(const kernels::Summary& summary, kernels::Services& services);
 void rescale(const kernels::Rescaling& list, kernels::Services& services);
 
 }  // namespace rlguard::cuda

@@ -118,13 +118,13 @@ __device__ __forceinline__ Line line_of(const Operand& operand, const kernels::R
   return {operand.data, row.offset(operand.strides), operand.strides.step};
 }
 
-/// The usual case, a whole pack in the type that is wanted, stays inline.
-template <class T>
+/// The usual case, a whole pack of a bool mask or of `Usual` values, stays inline.
+template <class T, class Usual = T>
 __device__ __forceinline__ Pack<T> load(const Operand& operand, const Line& line,
                                         const Stretch& stretch) {
   constexpr bool kIsMask = std::is_same_v<T, bool>;
-  using Stored = std::conditional_t<kIsMask, uint8_t, T>;
-  if (operand.dtype == (kIsMask ? DType::kBool : kernels::kDTypeOf<T>)) {
+  using Stored = std::conditional_t<kIsMask, uint8_t, Usual>;
+  if (operand.dtype == (kIsMask ? DType::kBool : kernels::kDTypeOf<Usual>)) {
     if (const Pack<Stored>* whole = line.pack<Stored>(stretch)) return convert_pack<T>(*whole);
   }
   if (operand.present()) return load_any<T>(line, operand.dtype, stretch);
@@ -132,12 +132,12 @@ __device__ __forceinline__ Pack<T> load(const Operand& operand, const Line& line
   return {{fill, fill, fill, fill}};
 }
 
-template <class T>
+template <class Usual, class T>
 __device__ __forceinline__ void store(const Operand& operand, const Line& line,
                                       const Stretch& stretch, const Pack<T>& values) {
-  if (operand.dtype == kernels::kDTypeOf<T>) {
-    if (Pack<T>* whole = line.pack<T>(stretch)) {
-      *whole = values;
+  if (operand.dtype == kernels::kDTypeOf<Usual>) {
+    if (Pack<Usual>* whole = line.pack<Usual>(stretch)) {
+      *whole = convert_pack<Usual>(values);
       return;
     }
   }

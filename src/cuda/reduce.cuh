@@ -1,5 +1,5 @@
-// Reductions over a team, in a fixed order and without atomics. Every thread of the block must call
-// them together.
+// Reductions over a team, in a fixed order. Every thread of the warp must call them together, and
+// for a larger team every thread of the block.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -9,7 +9,19 @@
 namespace rlguard::cuda {
 
 inline constexpr unsigned kWholeWarp = 0xffffffffU;
-inline constexpr int kWarps = kBlock / kWarp;
+
+__device__ __forceinline__ int lane_number() { return static_cast<int>(threadIdx.x % kWarp); }
+__device__ __forceinline__ int warp_number() { return static_cast<int>(threadIdx.x / kWarp); }
+
+/// Combines one number of each thread in a group of neighbours, and gives all of them the result.
+template <class T, class Combine>
+__device__ __forceinline__ T reduce_lanes(T value, int size, Combine combine) {
+#pragma unroll
+  for (int reach = 1; reach < size; reach *= 2) {
+    value = combine(value, __shfl_xor_sync(kWholeWarp, value, reach));
+  }
+  return value;
+}
 
 /// Lets `reduce` treat a Tally like a record.
 struct TallyFields {
@@ -32,13 +44,13 @@ template <class Field, class S>
 __device__ __noinline__ void reduce(S& value, int size) {
   if (size == 1) return;
   __shared__ S of_warps[kWarps];
-  const int lane = static_cast<int>(threadIdx.x) % kWarp;
+  const int lane = lane_number();
   S merged = value;
 #pragma unroll 1
   for (int reach = 1; reach < size; reach *= 2) {
     if (reach == kWarp) {
       // Each warp goes on with the results of all warps in its first lanes.
-      if (lane == 0) of_warps[threadIdx.x / kWarp] = merged;
+      if (lane == 0) of_warps[warp_number()] = merged;
       __syncthreads();
       merged = of_warps[lane % kWarps];
       __syncthreads();  // The next call writes here again.
@@ -58,22 +70,33 @@ __device__ __noinline__ void reduce(S& value, int size) {
                                      [&](Field x) { return __shfl_sync(kWholeWarp, x, leader); });
 }
 
-/// Applies the warp's maps to `carry`, the last lane's first. Gives the value that this lane's map
-/// meets. Only the warp need call it together.
+/// Applies the maps of a warp, or of the block, to `carry`, the last thread's first. Gives the
+/// value that this thread's map meets. Only those threads need call it together.
 template <class T>
-__device__ __forceinline__ T scan_warp_backward(math::Affine<T> map, T& carry) {
-  const int lane = static_cast<int>(threadIdx.x) % kWarp;
+__device__ __forceinline__ T scan_backward(math::Affine<T> map, int size, T& carry) {
+  const int lane = lane_number();
 #pragma unroll 1
   for (int reach = 1; reach < kWarp; reach *= 2) {
     const T offset = __shfl_down_sync(kWholeWarp, map.offset, reach);
     const T gain = __shfl_down_sync(kWholeWarp, map.gain, reach);
     if (lane + reach < kWarp) map = map.after({offset, gain});
   }
-  const T own = map(carry);
+  T entering = carry;
+  if (size > kWarp) {
+    __shared__ math::Affine<T> of_warps[kWarps];
+    if (lane == 0) of_warps[warp_number()] = map;
+    __syncthreads();
+#pragma unroll 1
+    for (int warp = kWarps - 1; warp >= 0; --warp) {
+      if (warp == warp_number()) entering = carry;
+      carry = of_warps[warp](carry);
+    }
+    __syncthreads();  // The next call writes here again.
+  }
+  const T own = map(entering);
   const T next = __shfl_down_sync(kWholeWarp, own, 1);
-  const T met = lane + 1 < kWarp ? next : carry;
-  carry = __shfl_sync(kWholeWarp, own, 0);
-  return met;
+  if (size == kWarp) carry = __shfl_sync(kWholeWarp, own, 0);
+  return lane + 1 < kWarp ? next : entering;
 }
 
 __device__ __forceinline__ void reduce_block(kernels::Tally& tally) {

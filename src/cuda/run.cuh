@@ -6,17 +6,6 @@
 
 namespace rlguard::cuda {
 
-/// A thread's place in the data.
-struct Seat {
-  int64_t number;  ///< Of the row.
-  kernels::RowIndex row;
-  int64_t row_begin;   ///< Along `Strides::step`.
-  int64_t begin, end;  ///< Of its team's chunk, in the row.
-  int member, team_size;
-  bool leads;  ///< It reports for the team.
-  bool blank;  ///< The offsets are bad, so nothing is kept.
-};
-
 /// Counts and locates the first bad input at a position. It is rare, so it reads the inputs again.
 template <class F>
 __device__ __noinline__ void report_fault(const kernels::Launch& launch,
@@ -105,7 +94,8 @@ class Run {
       // Padding is not even read.
       math::repeat<F::kInputs>([&](int k) {
         const Operand& input = launch.inputs[k];
-        inputs_[k][p] = any_kept ? load<T>(input, line_of(input, seat.row), part) : Pack<T>{};
+        inputs_[k][p] =
+            any_kept ? load<T, Usual>(input, line_of(input, seat.row), part) : Pack<T>{};
       });
     });
     math::repeat<kLength>([&](int i) {
@@ -152,7 +142,8 @@ class Run {
     }
   }
 
-  /// The team is one thread or a warp. Each thread composes its pack, and a scan joins the packs.
+  /// The team is one thread, a warp or the block. Each thread composes its pack, and a scan joins
+  /// the packs.
   template <class Step>
   __device__ __forceinline__ void recur(int k, T last, Step step) {
     T& carry = carries_[k - F::kInputs];
@@ -167,7 +158,7 @@ class Run {
         whole = whole.after(maps[i]);
       });
       T later = seat_.team_size == 1 ? std::exchange(carry, whole(carry))
-                                     : scan_warp_backward(whole, carry);
+                                     : scan_backward(whole, seat_.team_size, carry);
       math::repeat<kPack>([&](int back) {
         Position(*this, first + kPack - 1 - back).stash(k, later);
         later = maps[kPack - 1 - back](later);
@@ -183,9 +174,10 @@ class Run {
       const Stretch part = stretch(p);
       if (part.count <= 0) return;
       math::repeat<F::kOutputs>([&](int k) {
-        store(launch_.outputs[k], line_of(launch_.outputs[k], seat_.row), part, outputs_[k][p]);
+        store<Usual>(launch_.outputs[k], line_of(launch_.outputs[k], seat_.row), part,
+                     outputs_[k][p]);
       });
-      store(launch_.valid, line_of(launch_.valid, seat_.row), part, status_[p]);
+      store<Usual>(launch_.valid, line_of(launch_.valid, seat_.row), part, status_[p]);
     });
   }
 
@@ -199,6 +191,8 @@ class Run {
 
  private:
   static constexpr int kPacks = kLength / kPack;
+  /// A recurrence works in float64 whatever its data is.
+  using Usual = std::conditional_t<F::kRecurs, float, T>;
 
   __device__ __forceinline__ static void turn(Pack<T> (&packs)[kPacks]) {
     const auto at = [&](int i) -> T& { return packs[i / kPack].at[i % kPack]; };

@@ -1,5 +1,5 @@
-// Sampling: a team draws from each row. Floors, and then the token, are found four bits at a time,
-// each by a pass that weighs the sixteen possible next digits.
+// Sampling on any layout: a team draws from each row. Floors, and then the token, are found four
+// bits at a time, each by a pass that weighs the sixteen possible next digits.
 #pragma once
 
 #include "cuda/launches.cuh"
@@ -155,7 +155,7 @@ template <class T>
 __global__ void __launch_bounds__(kBlock, 1)
     draw_kernel(const __grid_constant__ kernels::Launch launch, const math::SampleParams params,
                 const Teams teams, int index_bits) {
-  share_out(launch.geometry.rows, teams.size, [&](int64_t item, int member) {
+  share_out(launch.geometry.rows, teams.size, blockIdx.x, gridDim.x, [&](int64_t item, int member) {
     Seat seat;
     take_seat(launch.geometry, teams, item, member, false, seat);
     Sampler<T>(launch, params, seat).run(index_bits);
@@ -165,11 +165,12 @@ __global__ void __launch_bounds__(kBlock, 1)
 template <class T>
 void draw_as(const kernels::Launch& launch, kernels::Services& services) {
   const kernels::Geometry& geometry = launch.geometry;
+  run_as<math::PlanDraws, T>(launch, services);
   if (geometry.rows == 0) return;
-  const Teams teams{Teams::size_for(geometry.length), 1, geometry.length};
+  const Teams teams{Teams::size_for(geometry.length), 1, 1};
   const auto digits =
       divide_up(std::bit_width(static_cast<uint64_t>(geometry.length - 1) | 1), kDigitBits);
-  enqueue(draw_kernel<T>, Teams::blocks_for(geometry.rows, teams.size), services.stream(), launch,
+  enqueue(draw_kernel<T>, {Teams::blocks_for(geometry.rows, teams.size)}, services.stream(), launch,
           *static_cast<const math::SampleParams*>(launch.params), teams,
           static_cast<int>(digits) * kDigitBits);
 }

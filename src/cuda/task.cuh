@@ -1,6 +1,7 @@
 // The arguments of a kernel.
 #pragma once
 
+#include "cuda/progress.cuh"
 #include "cuda/teams.h"
 
 namespace rlguard::cuda {
@@ -21,14 +22,6 @@ enum class Stage : uint8_t {
   kMap,     ///< Maps the rows that kFinish decided on.
 };
 
-/// Where the blocks of a launch leave their counts. A kernel that `closes` the launch is one block,
-/// and merges all earlier tallies into the health.
-struct Tallies {
-  kernels::Tally* slots;  ///< Null if there is no health.
-  int first;              ///< This kernel's.
-  bool closes;
-};
-
 template <class F, class T>
 struct Task {
   kernels::Launch launch;
@@ -38,7 +31,10 @@ struct Task {
   int merge_team_size;  ///< For a row's chunks.
 
   Stage stage;
-  Tallies tallies;
+  bool clears;                         ///< The kernel is one block, and zeroes `progress` itself.
+  bool finishes;                       ///< Its last block does the work of kFinish.
+  bool closes;                         ///< Its last block writes the health.
+  Progress* progress;                  ///< Null if no kernel of the launch finishes or closes.
   math::RowRecord<F, double>* chunks;  ///< If rows are split: chunk-major, so that loads coalesce.
   math::PoolRecord<F, double>*
       pools;  ///< If whole rows are pooled: one for each block of kScan, and then that of kPool.
@@ -46,6 +42,13 @@ struct Task {
   Orders<F, T>* row_orders;   ///< If kMap maps rows on their own plans.
   Orders<F, T>* pool_orders;  ///< If it maps them on the pool's...
   bool* dropped;              ///< ... and rows can be dropped.
+
+  __device__ __forceinline__ Orders<F, T> stored_orders(int64_t row) const {
+    if (pool_orders == nullptr) return row_orders[row];
+    Orders<F, T> orders = *pool_orders;
+    orders.dropped = dropped != nullptr && dropped[row];
+    return orders;
+  }
 };
 
 }  // namespace rlguard::cuda

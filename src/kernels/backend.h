@@ -12,6 +12,7 @@ namespace rlguard::kernels {
 struct Launch;
 struct Survey;
 struct Rescaling;
+struct Summary;
 
 /// What a kernel borrows from the framework that called it.
 class Services {
@@ -40,6 +41,10 @@ struct Backend {
   void (*survey)(const Survey&, Services&);
   void (*rescale)(const Rescaling&, Services&);
   bool on_host = true;
+  /// These two are null on the host, where ATen does as well.
+  void (*summarize)(const Summary&, Services&) = nullptr;
+  /// Copies host memory to the device without waiting, in a way that a graph can replay.
+  void (*upload)(void* to, const void* from, size_t bytes, Services&) = nullptr;
 };
 
 /// One back end for each instruction set that this build has and this machine runs, best first.

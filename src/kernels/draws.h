@@ -1,8 +1,7 @@
 // The operands of a back end's `draw`.
 //
-// Input 0 is the logits, and the params are math::SampleParams. The row inputs are the fields of a
-// math::Draw in the compute type, and an int64 random number. The row outputs are an int64 token
-// and its log-prob in the compute type.
+// They are those of math::PlanDraws, which `draw` runs first. One more row input is an int64 random
+// number. Two more row outputs are an int64 token, and its log-prob in the compute type.
 #pragma once
 
 #include "kernels/launch.h"
@@ -10,19 +9,24 @@
 
 namespace rlguard::kernels {
 
+inline constexpr int kRandomInput = math::PlanDraws::kRowInputs;
+inline constexpr int kTokenOutput = math::PlanDraws::kRowOutputs;
+inline constexpr int kLogProbOutput = kTokenOutput + 1;
+
+/// A row that has been planned.
 template <class T>
 class RowDraw {
  public:
   RLGUARD_INLINE RowDraw(const Launch& launch, const RowIndex& row)
       : launch_(launch), row_(row), plan_(math::from_fields<math::Draw<T>>([&](int k) {
-          return element<T>(launch.row_inputs[k]);
+          return element<T>(launch.row_outputs[k]);
         })) {}
 
   RLGUARD_INLINE const math::Draw<T>& plan() const { return plan_; }
 
   /// In [0, 1).
   RLGUARD_INLINE double uniform() const {
-    return static_cast<double>(element<int64_t>(launch_.row_inputs[math::kDrawFields])) /
+    return static_cast<double>(element<int64_t>(launch_.row_inputs[kRandomInput])) /
            static_cast<double>(math::kRandomRange);
   }
 
@@ -43,8 +47,8 @@ class RowDraw {
   }
 
   RLGUARD_INLINE void write(int64_t token, T log_prob) const {
-    element<int64_t>(launch_.row_outputs[0]) = token;
-    element<T>(launch_.row_outputs[1]) = log_prob;
+    element<int64_t>(launch_.row_outputs[kTokenOutput]) = token;
+    element<T>(launch_.row_outputs[kLogProbOutput]) = log_prob;
   }
 
   const Launch& launch_;

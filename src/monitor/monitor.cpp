@@ -12,6 +12,7 @@
 #include "monitor/report.h"
 #include "monitor/saved_state.h"
 #include "ops/health.h"
+#include "ops/services.h"
 
 namespace rlguard {
 
@@ -108,6 +109,7 @@ class Monitor::Core {
     if (!health.tensor().defined()) return;
     TORCH_CHECK_VALUE(!health.tensor().is_meta(),
                       "Monitor: health must have values, but got one on the meta device");
+    ops::refuse_capture("Monitor", health.tensor().device());
     const std::scoped_lock lock(mutex_);
     Recorded call{name, health.tensor().contiguous(), {}};
     const bool known = call.health.is_cpu();

@@ -18,6 +18,7 @@
 #include "monitor/report.h"
 #include "ops/call.h"
 #include "ops/health.h"
+#include "ops/services.h"
 
 namespace rlguard {
 
@@ -112,6 +113,7 @@ class Sentinel::Core {
       if (gradient.defined())
         sightings.push_back(sighting(site_of(name), gradient, gradient.device()));
     }
+    if (!sightings.empty()) ops::refuse_capture("Sentinel", sightings[0].gradient.device());
     observations_.add(sightings);
   }
 
@@ -130,6 +132,7 @@ class Sentinel::Core {
       return verdict_of(record, Health(ops::empty_health(device)));
     }
 
+    ops::refuse_capture("Sentinel", device);
     std::vector<at::Tensor> dense;
     std::vector<Sighting> unseen, again;
     for (int64_t site = 0; site < std::ssize(gradients); ++site) {

@@ -2,11 +2,14 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
+#include <c10/core/DeviceGuard.h>
 #include <fmt/format.h>
 
+#include "kernels/summary.h"
 #include "ops/health.h"
 #include "ops/operator.h"
 #include "ops/scan_format.h"
+#include "ops/services.h"
 #include "ops/tensor_list.h"
 
 namespace rlguard::ops {
@@ -53,14 +56,47 @@ class ListScan {
   }
 
   at::Tensor health(const Magnitudes& found) const {
-    int64_t elements = 0;
-    for (const at::Tensor& tensor : tensors_) elements += tensor.numel();
-    return list_health(found, elements, [&](size_t k) {
-      return label_of(guard_.operation, name_of(k), tensors_[k], guard_.raises);
-    });
+    return list_health(found, elements(), [&](size_t k) { return label(k); });
+  }
+
+  /// Whether `summarize` can stand in for dozens of small ATen kernels.
+  bool has_summary_kernel() const {
+    const kernels::Backend* backend = backend_for(tensors_[0]);
+    return backend != nullptr && backend->summarize != nullptr &&
+           std::ranges::all_of(
+               tensors_, [&](const at::Tensor& t) { return t.device() == tensors_[0].device(); });
+  }
+
+  /// Scans the list, and fills in `norm`, `health` and what `summary` points to.
+  void summarize(kernels::Summary summary, const at::Tensor& norm, const at::Tensor& health) const {
+    const c10::DeviceGuard device_guard(norm.device());
+    const kernels::Backend& backend = *backend_for(norm);
+    const at::Tensor records = survey_records(backend, tensors_);
+    const at::Tensor labels =
+        label_table(tensors_.size(), [&](size_t k) { return label(k); }, norm.device());
+    summary.records = static_cast<const math::Magnitudes*>(records.const_data_ptr());
+    summary.count = std::ssize(tensors_);
+    summary.elements = elements();
+    summary.labels = labels.const_data_ptr<int64_t>();
+    summary.largest = largest_of(norm.scalar_type());
+    summary.norm = norm.mutable_data_ptr();
+    summary.health = health.mutable_data_ptr<int64_t>();
+    TorchServices services(norm.device());
+    backend.summarize(summary, services);
+    raise_if_asked(guard_, health);
   }
 
  private:
+  int64_t elements() const {
+    int64_t count = 0;
+    for (const at::Tensor& tensor : tensors_) count += tensor.numel();
+    return count;
+  }
+
+  kernels::Label label(size_t k) const {
+    return label_of(guard_.operation, name_of(k), tensors_[k], guard_.raises);
+  }
+
   const Call& call_;
   Guard guard_;
   const char* element_;
@@ -71,11 +107,18 @@ Tensors scan_tensors(const Call& call) {
   const ListScan scan(call, "tensors", "tensors[{}]");
   const at::Tensor& first = scan.tensors()[0];
   const at::ScalarType dtype = widest_dtype(first.device());
-  if (first.is_meta()) {
+  if (first.is_meta() || scan.has_summary_kernel()) {
     const int64_t count = std::ssize(scan.tensors());
-    return {new_tensor(first, {kScanSizes, count}, dtype),
-            new_tensor(first, {Magnitudes::kCounts, count}, at::kLong),
-            new_tensor(first, {}, dtype), new_tensor(first, {kernels::kHealthWords}, at::kLong)};
+    const at::Tensor sizes = new_tensor(first, {kScanSizes, count}, dtype);
+    const at::Tensor counts = new_tensor(first, {Magnitudes::kCounts, count}, at::kLong);
+    const at::Tensor norm = new_tensor(first, {}, dtype);
+    const at::Tensor health = new_tensor(first, {kernels::kHealthWords}, at::kLong);
+    if (!first.is_meta()) {
+      scan.summarize(
+          {.sizes = sizes.mutable_data_ptr<double>(), .counts = counts.mutable_data_ptr<int64_t>()},
+          norm, health);
+    }
+    return {sizes, counts, norm, health};
   }
   const Magnitudes found = survey(scan.tensors());
   const Norm each{found.sizes[Magnitudes::kPeak], found.sizes[Magnitudes::kEnergy]};
@@ -89,10 +132,9 @@ Tensors scan_tensors(const Call& call) {
 }
 
 /// Leaves out the tensors that another rank counts.
-Norm own_parts(const Call& call, const Magnitudes& found) {
+Norm own_parts(const Magnitudes& found, const std::vector<int64_t>& copies) {
   Norm parts{found.sizes[Magnitudes::kPeak], found.sizes[Magnitudes::kEnergy]};
-  if (call["copies"].isNone()) return parts;
-  const std::vector<int64_t> copies = call["copies"].toIntVector();
+  if (copies.empty()) return parts;
   return {parts.peak.index_fill(0, sent(copies, parts.peak.device()), 0), parts.energy};
 }
 
@@ -116,19 +158,27 @@ Tensors clip_grad_norm(const Call& call) {
     if (!gradients[k].is_contiguous_or_false())
       call.check_writable({gradients[k], scan.name_of(k).c_str()});
   }
-  for (const int64_t k :
-       call["copies"].isNone() ? std::vector<int64_t>() : call["copies"].toIntVector()) {
+  const auto copies = call["copies"].isNone() ? std::vector<int64_t>() : call["copies"].toIntVector();
+  for (const int64_t k : copies) {
     if (k < 0 || k >= std::ssize(gradients))
       call.refuse("copies", fmt::format("be indices of the {} gradients", gradients.size()),
                   std::to_string(k));
   }
   const at::ScalarType dtype = float64 ? at::kDouble : at::kFloat;
-  if (gradients[0].is_meta())
-    return {new_tensor(gradients[0], {}, dtype),
-            new_tensor(gradients[0], {kernels::kHealthWords}, at::kLong)};
+  const bool alone = call["group"].isNone() && copies.empty();
+  if (const at::Tensor& first = gradients[0];
+      first.is_meta() || (alone && scan.has_summary_kernel())) {
+    const at::Tensor norm = new_tensor(first, {}, dtype), root = new_tensor(first, {}, at::kDouble);
+    const at::Tensor health = new_tensor(first, {kernels::kHealthWords}, at::kLong);
+    if (!first.is_meta()) {
+      scan.summarize({.limit = limit, .root = root.mutable_data_ptr<double>()}, norm, health);
+      rescale(gradients, root);
+    }
+    return {norm, health};
+  }
 
   const Magnitudes found = survey(gradients);
-  Norm norm = Norm::of(own_parts(call, found));
+  Norm norm = Norm::of(own_parts(found, copies));
   at::Tensor health = scan.health(found);
   join_ranks(call.group(), norm, health);
   raise_if_asked(call.guard(), health);

@@ -124,14 +124,20 @@ Label label_of(std::string_view operation, std::string name, const at::Tensor& t
   return label;
 }
 
+at::Tensor label_table(size_t count, const std::function<Label(size_t)>& label, at::Device device) {
+  const at::Tensor table =
+      at::zeros({static_cast<int64_t>(count), kernels::kLabelWords}, at::kLong);
+  auto* labels = static_cast<Label*>(table.mutable_data_ptr());
+  for (size_t k = 0; k < count; ++k) labels[k] = label(k);
+  return sent(table, device);
+}
+
 at::Tensor pick_label(const at::Tensor& chosen, size_t count,
                       const std::function<Label(size_t)>& label) {
-  const bool known = reads_without_waiting(chosen);
-  const at::Tensor table =
-      at::zeros({known ? 1 : static_cast<int64_t>(count), kernels::kLabelWords}, at::kLong);
-  auto* labels = static_cast<Label*>(table.mutable_data_ptr());
-  for (int64_t k = 0; k < table.size(0); ++k) labels[k] = label(known ? chosen.item<int64_t>() : k);
-  return (known ? table : sent(table, chosen.device()).index_select(0, chosen))[0];
+  if (!reads_without_waiting(chosen)) {
+    return label_table(count, label, chosen.device()).index_select(0, chosen)[0];
+  }
+  return label_table(1, [&](size_t) { return label(chosen.item<int64_t>()); }, chosen.device())[0];
 }
 
 at::Tensor list_health(const Magnitudes& found, int64_t elements,

@@ -14,6 +14,10 @@ kernels::Label label_of(const Job& job, bool counts_rows);
 kernels::Label label_of(std::string_view operation, std::string name, const at::Tensor& tensor,
                         bool raises);
 
+/// A row of words for each `label(k)` with k < `count`.
+at::Tensor label_table(size_t count, const std::function<kernels::Label(size_t)>& label,
+                       at::Device device);
+
 /// The words of `label(k)` for the k < `count` that `chosen` holds, without waiting for its device.
 at::Tensor pick_label(const at::Tensor& chosen, size_t count,
                       const std::function<kernels::Label(size_t)>& label);

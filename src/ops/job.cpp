@@ -97,9 +97,10 @@ at::Tensor run_formula(FormulaInfo formula, const Job& job, const void* params) 
   if (const kernels::Backend* backend = backend_for(data)) {
     launch.health = health.defined() ? health.mutable_data_ptr<int64_t>() : nullptr;
     launch.in_place = !job.outputs.empty() && job.outputs[0].is_same(data);
-    launch_on(backend->run, job, launch);
+    launch_on(formula.draws ? backend->draw : backend->run, job, launch);
   } else {
     portable::run(formula.index, job, params, launch.label, health);
+    if (formula.draws) portable::draw(job, *static_cast<const math::SampleParams*>(params));
   }
 
   if (health.defined() && job.pooled) health = health_across(job.group, health);
@@ -110,14 +111,6 @@ at::Tensor run_formula(FormulaInfo formula, const Job& job, const void* params) 
 void raise_if_asked(const Guard& guard, const at::Tensor& health) {
   if (guard.raises && health[kernels::kBad].item<int64_t>() > 0)
     throw NonFiniteError(describe(health));
-}
-
-void draw(const Job& job, const math::SampleParams& params) {
-  if (job.data().is_meta()) return;
-  const c10::DeviceGuard device_guard(job.data().device());
-  const kernels::Backend* backend = backend_for(job.data());
-  if (backend == nullptr) return portable::draw(job, params);
-  launch_on(backend->draw, job, {.float64 = job.float64, .params = &params});
 }
 
 }  // namespace rlguard::ops

@@ -88,6 +88,7 @@ struct FormulaInfo {
   int index;
   bool counts_rows;
   bool recurs;
+  bool draws;  ///< See kernels/draws.h.
 };
 
 at::Tensor run_formula(FormulaInfo formula, const Job& job, const void* params);
@@ -95,13 +96,12 @@ at::Tensor run_formula(FormulaInfo formula, const Job& job, const void* params);
 /// Throws NonFiniteError if the policy is "raise" and a value was bad.
 void raise_if_asked(const Guard& guard, const at::Tensor& health);
 
-/// Samples on the back end for the data's device; see kernels/draws.h.
-void draw(const Job& job, const math::SampleParams& params);
-
 /// Runs F on the back end for the data's device. Returns the health, unless the guard wants none.
 template <class F>
 at::Tensor run(const Job& job, const typename F::Params& params = {}) {
-  return run_formula({kernels::Catalog::index_of<F>(), F::kCountsRows, F::kRecurs}, job, &params);
+  return run_formula({kernels::Catalog::index_of<F>(), F::kCountsRows, F::kRecurs,
+                      std::is_same_v<F, math::PlanDraws>},
+                     job, &params);
 }
 
 }  // namespace rlguard::ops

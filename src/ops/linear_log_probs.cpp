@@ -1,4 +1,5 @@
 // Log-probs from hidden states: the logits are made, scored and dropped a chunk of rows at a time.
+#include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/mm.h>
 #include <ATen/ops/stack.h>
 
@@ -66,20 +67,22 @@ class LinearScoring {
     each_chunk([&](int64_t first, const Job& chunk, const at::Tensor& hidden) {
       const at::Tensor& of_logits = chunk.data();
       run_gradient<math::TokenLogProbsGradient>(chunk, scoring_.params(), {of_logits});
+      if (sums[2].defined()) sums[2].add_(of_logits.sum(0));
+      const at::Tensor scale = scale_for_float16(of_logits);
       // A dropped row's gradient is 0, but 0 times its NaN would not be.
       const at::Tensor dropped = chunk.mask.logical_not().unsqueeze(1);
       if (sums[0].defined()) {
         const at::Tensor of_hidden = per_position(hidden, dtype_).zero_();
         each_slab([&](auto slab) {
-          add_product(of_hidden, slab(of_logits, 1), slab(weight_.tensor, 0));
+          add_product(of_hidden, slab(of_logits, 1), slab(weight_.tensor, 0), scale);
         });
         as_rows(sums[0]).narrow(0, first, hidden.size(0)).copy_(of_hidden.masked_fill_(dropped, 0));
       }
       if (sums[1].defined()) {
         const at::Tensor kept = hidden.masked_fill(dropped, 0);
-        each_slab([&](auto slab) { add_product(slab(sums[1], 0), slab(of_logits, 1).t(), kept); });
+        each_slab(
+            [&](auto slab) { add_product(slab(sums[1], 0), slab(of_logits, 1).t(), kept, scale); });
       }
-      if (sums[2].defined()) sums[2].add_(of_logits.sum(0));
     });
     for (size_t k = 1; k < gradients.size(); ++k) {
       if (gradients[k].defined()) gradients[k].copy_(sums[k]);
@@ -121,16 +124,34 @@ class LinearScoring {
     }
   }
 
-  /// sum += a b. Half precision is multiplied as such only where it is faster, and never rounded
-  /// to.
-  void add_product(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b) const {
+  /// The dtype of a matrix product's factors: half precision only where that is faster.
+  at::ScalarType factor_dtype() const {
     const at::ScalarType given = hidden_.tensor.scalar_type();
-    if (sum.is_cuda() && dtype_ == at::kFloat && given != dtype_ &&
-        given == weight_.tensor.scalar_type()) {
-      sum.add_(at::mm(a.to(given), b.to(given), dtype_));
-    } else {
+    const bool as_given =
+        hidden_.tensor.is_cuda() && dtype_ == at::kFloat && given == weight_.tensor.scalar_type();
+    return as_given ? given : dtype_;
+  }
+
+  /// Most of the logits' gradient lies below float16's range. If it is to be rounded to that, this
+  /// moves it to the top of the range in place, and gives the factor.
+  at::Tensor scale_for_float16(const at::Tensor& gradient) const {
+    if (factor_dtype() != at::kHalf || gradient.numel() == 0) return {};
+    const at::Tensor peak = at::linalg_vector_norm(gradient, math::kInfinity);
+    at::Tensor scale = peak.nan_to_num(1, 1).clamp_min(0x1p-100).reciprocal().mul(0x1p14);
+    gradient.mul_(scale);
+    return scale;
+  }
+
+  /// sum += a b / scale, where the product is never rounded to half precision.
+  void add_product(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b,
+                   const at::Tensor& scale = {}) const {
+    const at::ScalarType factors = factor_dtype();
+    if (factors == dtype_) {
       sum.addmm_(a.to(dtype_), b.to(dtype_));
+      return;
     }
+    const at::Tensor product = at::mm(a.to(factors), b.to(factors), dtype_);
+    scale.defined() ? sum.addcdiv_(product, scale) : sum.add_(product);
   }
 
   /// Calls `body(first row, job, hidden states)` for each chunk, with the job's logits filled in.

@@ -13,7 +13,7 @@ Input read_setting(const Call& call, const char* name, Kinds kinds, const Range&
                           logits);
 }
 
-Job planning_job(const Call& call) {
+Job sampling_job(const Call& call) {
   constexpr double kLargest = math::kLargest<double>;
   constexpr Range kTopK{-1, kLargest, false, "a whole number of at least -1"};
   const Input logits = read_logits(call, "logits");
@@ -50,33 +50,26 @@ math::SampleParams read_params(const Call& call, const at::Tensor& logits) {
 }
 
 Tensors sample(const Call& call) {
-  Job planning = planning_job(call);
-  const math::SampleParams params = read_params(call, planning.data());
+  Job job = sampling_job(call);
+  const math::SampleParams params = read_params(call, job.data());
   const auto generator = call["generator"].toOptional<at::Generator>();
-  if (generator && !planning.data().is_meta() &&
-      generator->device().type() != planning.data().device().type()) {
+  if (generator && !job.data().is_meta() &&
+      generator->device().type() != job.data().device().type()) {
     call.refuse("generator",
-                fmt::format("be on the device of logits ({})", planning.data().device().str()),
+                fmt::format("be on the device of logits ({})", job.data().device().str()),
                 generator->device().str());
   }
-  planning.row_used = per_row(planning, at::kBool);
-  const at::Tensor plans = add_row_state(planning, math::kDrawFields);
-  const at::Tensor health = run<math::PlanDraws>(planning, params);
-
-  Job drawing{
-      .float64 = planning.float64,
-      .inputs = planning.inputs,
-      .row_outputs = {per_row(planning, at::kLong), per_row(planning, compute_dtype(planning))}};
-  if (!plans.is_meta()) {
-    add_row_inputs(drawing, plans);
-    // One number for every row, so that no row's draw depends on what the others hold.
-    drawing.row_inputs.push_back(
-        {per_row(planning, at::kLong).random_(0, math::kRandomRange, generator)});
-    draw(drawing, params);
-  }
-  const bool wide = has_float64({planning.inputs[0], planning.row_inputs[0]});
-  return {drawing.row_outputs[0], drawing.row_outputs[1].to(wide ? at::kDouble : at::kFloat),
-          planning.row_used, health};
+  job.row_used = per_row(job, at::kBool);
+  add_row_state(job, math::kDrawFields);
+  const at::Tensor token = per_row(job, at::kLong), random = per_row(job, at::kLong);
+  const at::Tensor log_prob = per_row(job, compute_dtype(job));
+  // One number for every row, so that no row's draw depends on what the others hold.
+  if (!random.is_meta()) random.random_(0, math::kRandomRange, generator);
+  job.row_inputs.push_back({random});
+  job.row_outputs.append({token, log_prob});
+  const at::Tensor health = run<math::PlanDraws>(job, params);
+  const bool wide = has_float64({job.inputs[0], job.row_inputs[0]});
+  return {token, log_prob.to(wide ? at::kDouble : at::kFloat), job.row_used, health};
 }
 
 }  // namespace

@@ -9,21 +9,36 @@ namespace rlguard::ops {
 namespace {
 
 using GetStream = AOTITorchError (*)(int32_t device, void** stream);
+using IsCapturing = int (*)(void* stream, int* status);
 
 /// Looked up at run time, so that one library serves CPU-only and CUDA builds of torch.
+template <class Function>
+Function loaded_function(const char* library_name, const char* name) {
+  void* library = dlopen(library_name, RTLD_LAZY | RTLD_NOLOAD);
+  return reinterpret_cast<Function>(library != nullptr ? dlsym(library, name) : nullptr);
+}
+
 GetStream stream_getter() {
-  static const GetStream getter = [] {
-    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-    void* symbol =
-        library != nullptr ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
-    return reinterpret_cast<GetStream>(symbol);
-  }();
+  static const auto getter =
+      loaded_function<GetStream>("libtorch_cuda.so", "aoti_torch_get_current_cuda_stream");
   return getter;
 }
 
 }  // namespace
 
 bool has_cuda_streams() { return stream_getter() != nullptr; }
+
+void refuse_capture(const char* caller, at::Device device) {
+  if (!device.is_cuda() || !has_cuda_streams()) return;
+  static const auto is_capturing =
+      loaded_function<IsCapturing>("libcuda.so.1", "cuStreamIsCapturing");
+  int status = 0;
+  is_capturing(TorchServices(device).stream(), &status);
+  TORCH_CHECK(
+      status == 0, caller,
+      " cannot be captured in a CUDA graph, since a replay would not count as a step. Call it "
+      "outside the graph, after each replay.");
+}
 
 void TorchServices::parallel_for(int64_t count, const std::function<void(int64_t, int64_t)>& body) {
   // Unlike at::parallel_for, the C entry point uses all threads without our being built with

@@ -13,6 +13,10 @@ namespace rlguard::ops {
 /// "cuda".
 bool has_cuda_streams();
 
+/// Throws if the current stream of `device` is being captured in a CUDA graph. `caller` keeps state
+/// on the host, which a replay would not advance.
+void refuse_capture(const char* caller, at::Device device);
+
 /// PyTorch's intra-op threads, caching allocator, current stream and process group.
 class TorchServices final : public kernels::Services {
  public:

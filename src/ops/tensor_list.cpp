@@ -29,18 +29,7 @@ void each_device(at::TensorList tensors, Use use) {
 }
 
 Magnitudes survey_on(const kernels::Backend& backend, at::TensorList tensors) {
-  std::vector<at::Tensor> dense;
-  std::vector<kernels::Flat> flats;
-  for (const at::Tensor& tensor : tensors) {
-    const at::Tensor& values = dense.emplace_back(tensor.contiguous());
-    flats.push_back({const_cast<void*>(values.const_data_ptr()), values.numel(), dtype_of(values)});
-  }
-  const at::Tensor records =
-      at::empty({std::ssize(tensors), sizeof(math::Magnitudes) / sizeof(double)},
-                tensors[0].options().dtype(at::kDouble));
-  TorchServices services(records.device());
-  backend.survey({flats, static_cast<math::Magnitudes*>(records.mutable_data_ptr())}, services);
-  const at::Tensor fields = records.t();
+  const at::Tensor fields = survey_records(backend, tensors).t();
   return {fields.slice(0, 0, Magnitudes::kSizes),
           fields.slice(0, Magnitudes::kSizes).to(at::kLong)};
 }
@@ -63,6 +52,20 @@ void rescale_on(const kernels::Backend& backend, at::TensorList tensors, const a
 
 }  // namespace
 
+at::Tensor survey_records(const kernels::Backend& backend, at::TensorList tensors) {
+  std::vector<at::Tensor> dense;
+  std::vector<kernels::Flat> flats;
+  for (const at::Tensor& tensor : tensors) {
+    const at::Tensor& values = dense.emplace_back(tensor.contiguous());
+    flats.push_back({const_cast<void*>(values.const_data_ptr()), values.numel(), dtype_of(values)});
+  }
+  at::Tensor records = at::empty({std::ssize(tensors), sizeof(math::Magnitudes) / sizeof(double)},
+                                 tensors[0].options().dtype(at::kDouble));
+  TorchServices services(records.device());
+  backend.survey({flats, static_cast<math::Magnitudes*>(records.mutable_data_ptr())}, services);
+  return records;
+}
+
 Magnitudes survey(at::TensorList tensors) {
   const at::Device home = tensors[0].device();
   std::vector<at::Tensor> sizes, counts;
@@ -84,8 +87,16 @@ void rescale(at::TensorList tensors, const at::Tensor& root) {
 }
 
 at::Tensor sent(const at::Tensor& host, at::Device device) {
-  return host.is_cpu() && device.is_cuda() ? host.pin_memory().to(device, host.scalar_type(), true)
-                                           : host.to(device);
+  if (!host.is_cpu() || !device.is_cuda()) return host.to(device);
+  at::Tensor there = at::empty(host.sizes(), host.options().device(device));
+  const kernels::Backend* backend = backend_for(there);
+  if (backend == nullptr) return there.copy_(host.pin_memory(), true);
+  // Unlike a copy from pinned memory, this can be captured with any version of torch.
+  const c10::DeviceGuard guard(there.device());
+  TorchServices services(there.device());
+  backend->upload(there.mutable_data_ptr(), host.contiguous().const_data_ptr(), host.nbytes(),
+                  services);
+  return there;
 }
 
 at::Tensor sent(const std::vector<int64_t>& words, at::Device device) {

@@ -5,6 +5,8 @@
 
 #include <vector>
 
+#include "kernels/backend.h"
+
 namespace rlguard::ops {
 
 /// The fields of math::Magnitudes, a column for each tensor, on the first one's device.
@@ -37,6 +39,9 @@ inline at::ScalarType widest_dtype(at::Device device) {
 
 /// The list is not empty. Indices count in row-major order.
 Magnitudes survey(at::TensorList tensors);
+
+/// A math::Magnitudes for each tensor, in a row of float64. All are on the current device.
+at::Tensor survey_records(const kernels::Backend& backend, at::TensorList tensors);
 
 /// Applies math::rescaled in place. `root` has one element.
 void rescale(at::TensorList tensors, const at::Tensor& root);

@@ -9,7 +9,7 @@ namespace rlguard::portable {
 void run(int formula, const ops::Job& job, const void* params, const int64_t* label,
          const at::Tensor& health);
 
-/// See kernels/draws.h.
+/// Draws from rows that `run` has planned; see kernels/draws.h.
 void draw(const ops::Job& job, const math::SampleParams& params);
 
 }  // namespace rlguard::portable

@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "kernels/draws.h"
 #include "portable/backend.h"
 #include "portable/lanes.h"
 
@@ -44,7 +45,7 @@ template <class T>
 void draw_as(const ops::Job& job, const math::SampleParams& params) {
   const at::Tensor logits = job.data().to(c10::CppTypeToScalarType<T>::value);
   const ConstantScope constants(logits.options());
-  const auto column = [&](int k) { return job.row_inputs[k].tensor.unsqueeze(-1); };
+  const auto column = [&](int k) { return job.row_outputs[k].unsqueeze(-1); };
   const auto plan = math::from_fields<math::Draw<Lanes>>(column);
   const at::Tensor random = plan.is_random().tensor;
   const at::Tensor keys = keys_of(logits);
@@ -62,15 +63,17 @@ void draw_as(const ops::Job& job, const math::SampleParams& params) {
 
   const at::Tensor running = exact.to(at::kLong).cumsum(-1);
   const at::Tensor total = running.slice(-1, -1);
-  const at::Tensor passed = running.le(share_of(total, column(math::kDrawFields))).sum(-1, true);
+  const at::Tensor uniform = job.row_inputs[kernels::kRandomInput].tensor.unsqueeze(-1);
+  const at::Tensor passed = running.le(share_of(total, uniform)).sum(-1, true);
   const at::Tensor token = at::where(random, passed, plan.token.tensor.to(at::kLong));
   // What the integers left out.
   const at::Tensor rest =
       exact.frac().mul(0x1p24).to(at::kLong).sum(-1, true).to(logits.dtype()).mul(0x1p-24);
   const Lanes log_prob =
       plan.log_prob(logits.gather(-1, token), total.to(logits.dtype()).add(rest).div(one));
-  job.row_outputs[0].copy_(token.squeeze(-1));
-  job.row_outputs[1].copy_(select({random}, log_prob, plan.temperature).tensor.squeeze(-1));
+  job.row_outputs[kernels::kTokenOutput].copy_(token.squeeze(-1));
+  job.row_outputs[kernels::kLogProbOutput].copy_(
+      select({random}, log_prob, plan.temperature).tensor.squeeze(-1));
 }
 
 }  // namespace

@@ -15,7 +15,7 @@
 
 namespace emulator {
 
-Index thread_index, block_index, grid_size;
+Index thread_index, block_index, block_size, grid_size;
 Settings settings;
 Counters counters;
 
@@ -128,6 +128,7 @@ void launch(unsigned blocks, unsigned threads, void* stream, const std::function
   counters = {counters.launches + 1, counters.blocks + blocks, stream};
   running_kernel = &kernel;
   grid_size.x = blocks;
+  block_size.x = threads;
   std::mt19937 random(settings.seed++);
   for (const unsigned block : shuffled(blocks, random)) {
     block_index.x = block;
@@ -145,6 +146,17 @@ uint64_t exchange(uint64_t bits, int lane, int line) {
   fibers[thread].offered[turn] = bits;
   park(Stop::kShuffle, line);
   return fibers[thread / kWarp * kWarp + lane].offered[turn];
+}
+
+unsigned ballot(bool vote, int line) {
+  exchange(vote ? 1 : 0, 0, line);
+  const unsigned thread = thread_index.x;
+  const int turn = (fibers[thread].shuffles - 1) % 2;
+  unsigned votes = 0;
+  for (unsigned lane = 0; lane < kWarp; ++lane) {
+    votes |= fibers[thread / kWarp * kWarp + lane].offered[turn] << lane;
+  }
+  return votes;
 }
 
 }  // namespace emulator

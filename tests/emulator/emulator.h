@@ -19,7 +19,7 @@ struct Index {
 };
 
 /// Of the running fiber.
-extern Index thread_index, block_index, grid_size;
+extern Index thread_index, block_index, block_size, grid_size;
 
 /// Throws std::logic_error if threads diverge at a shuffle or a barrier.
 void launch(unsigned blocks, unsigned threads, void* stream, const std::function<void()>& kernel);
@@ -28,6 +28,8 @@ void launch(unsigned blocks, unsigned threads, void* stream, const std::function
 void barrier(int line);
 /// The `bits` that `lane` of this warp passes to the same call.
 uint64_t exchange(uint64_t bits, int lane, int line);
+/// A bit for each lane of this warp that passes true.
+unsigned ballot(bool vote, int line);
 
 struct Settings {
   unsigned seed = 1;        ///< Advances with each launch.

@@ -31,8 +31,8 @@ class Emulator : public testing::Test {
   void TearDown() override { emulator::settings = {}; }
 };
 
-constexpr int64_t kCount = 20001;
-constexpr float kMean = 10000;
+constexpr int64_t kCount = 40001;
+constexpr float kMean = 20000;
 
 TEST_F(Emulator, GivesOneAnswerInEveryOrderOfBlocksAndWarps) {
   for (unsigned seed = 0; seed < 8; ++seed) {
@@ -44,7 +44,7 @@ TEST_F(Emulator, GivesOneAnswerInEveryOrderOfBlocksAndWarps) {
 }
 
 TEST_F(Emulator, CatchesARemovedBarrier) {
-  emulator::settings.removed_barrier = 1;
+  emulator::settings.removed_barrier = 2;  // After which a team merges its warps' records.
   EXPECT_NE(mean_of_ramp(kCount, kCount), kMean);
 }
 

@@ -124,9 +124,7 @@ void launch_there(const kernels::Launch& given, kernels::Services& /*services*/)
   parcel.add(geometry.offsets, (geometry.rows + 1) * 8, false);
   parcel.add(geometry.order, geometry.length * 8, false);
   parcel.add(launch.health, int64_t{kernels::kHealthWords} * 8, true);
-  parcel.add(launch.params,
-             kKernel == Request::kDraw ? sizeof(math::SampleParams) : kParamSizes[launch.formula],
-             false);
+  parcel.add(launch.params, kParamSizes[launch.formula], false);
   parcel.exchange(kKernel);
 }
 

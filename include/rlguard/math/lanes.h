@@ -70,6 +70,13 @@ struct ExponentBits {
   static constexpr Int kField = kTwiceBias + kOne;
 };
 
+/// Does nothing, but shows in compiled CUDA code that clean, aligned data seldom comes this way.
+RLGUARD_INLINE void mark_rare() {
+#ifdef __CUDA_ARCH__
+  asm volatile("pmevent 0;");
+#endif
+}
+
 // What each lane type supplies.
 
 template <std::floating_point T>
@@ -93,17 +100,24 @@ RLGUARD_INLINE T unless(bool mask, T value) {
 /// selected by the same mask: a back end that cannot look without waiting always says true.
 template <std::same_as<bool> M>
 RLGUARD_INLINE bool any(M mask) {
+  if (mask) mark_rare();
   return mask;
 }
 
 /// Given a NaN, min and max may return either argument.
 template <std::floating_point T>
 RLGUARD_INLINE T min(T a, T b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) return fminf(a, b);  // One instruction, where a select is two.
+#endif
   return a < b ? a : b;
 }
 
 template <std::floating_point T>
 RLGUARD_INLINE T max(T a, T b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) return fmaxf(a, b);
+#endif
   return a > b ? a : b;
 }
 
@@ -137,6 +151,13 @@ RLGUARD_INLINE T exp_normal(T x) {
 /// 2^x within 3 ulp, over the same range of results; 1 at 0.
 template <std::floating_point T>
 RLGUARD_INLINE T exp2_normal(T x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) {
+    // What exp2f does, less its three instructions for subnormal results.
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+#endif
   return std::exp2(x);
 }
 

@@ -57,6 +57,18 @@ class LinearLogProbs : public SubjectTest {
 };
 RLGUARD_ON_EVERY_SUBJECT(LinearLogProbs);
 
+TEST_P(LinearLogProbs, ASmallGradientSurvivesFloat16) {
+  // Each logit's gradient is 2^-26 or 2^-14, and float16 ends at 2^-24.
+  const auto filled = [&](at::IntArrayRef shape, double value) {
+    return leaf(scalar(value, at::kHalf).expand(shape).contiguous());
+  };
+  const at::Tensor hidden = filled({16, 8}, 256), weight = filled({4096, 8}, 0);
+  const at::Tensor tokens = scalar(0, at::kLong).expand({16});
+  linear_token_log_probs(hidden, weight, tokens).value.sum().mul(0x1p-14).backward();
+  EXPECT_TRUE(near(weight.grad()[0][0], {0.25}, 0x1p-10));
+  EXPECT_TRUE(weight.grad().slice(0, 1).eq(-0x1p-14).all().item<bool>());
+}
+
 TEST_P(LinearLogProbs, EqualsTheFullLogitsInFloat64) {
   for (const at::ScalarType dtype : kFloatingTypes) {
     for (const auto& [vocabulary, chunk_size] :

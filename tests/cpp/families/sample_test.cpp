@@ -78,6 +78,25 @@ class Sample : public SubjectTest {
     options.generator = seeded(seed);
     return sample(logits, options);
   }
+
+  /// Each row's token is the one at which its distribution reaches the generator's number.
+  void expect_inverted(const at::Tensor& logits, const Filters& filters, uint64_t seed) const {
+    SCOPED_TRACE(testing::Message()
+                 << logits.size(1) << " in " << logits.scalar_type() << " under " << filters);
+    const Sampled out = draw(logits, filters.options(), seed);
+    const Values uniform =
+        values_of(out.value.new_empty({logits.size(0)}).random_(0, int64_t{1} << 53, seeded(seed)));
+    for (int64_t row = 0; row < logits.size(0); ++row) {
+      const Values expected = probabilities(values_of(logits[row]), filters);
+      const auto token = out.value[row].item<int64_t>();
+      const double before = std::accumulate(expected.begin(), expected.begin() + token, 0.0);
+      const double bound = logits.scalar_type() == at::kDouble ? 100 * kDoubleBound : kFloatBound;
+      EXPECT_NEAR(uniform[row] * 0x1p-53, before + expected[token] / 2,
+                  expected[token] / 2 + bound);
+      EXPECT_NEAR(out.log_prob[row].item<double>(), std::log(expected[token]),
+                  bound * (1 - std::log(expected[token])));
+    }
+  }
 };
 RLGUARD_ON_EVERY_SUBJECT(Sample);
 
@@ -113,22 +132,49 @@ TEST_P(Sample, InvertsTheDistributionOfALargeVocabulary) {
       // Every other row of a tensor whose rows are not contiguous either.
       const at::Tensor logits =
           place(normal({4, size, 2}, turn).mul(3).to(dtype)).slice(0, 0, 4, 2).select(2, 1);
-      const Sampled out = draw(logits, filters.options(), turn);
-      const Values uniform =
-          values_of(out.value.new_empty({2}).random_(0, int64_t{1} << 53, seeded(turn)));
-      for (int64_t row = 0; row < 2; ++row) {
-        SCOPED_TRACE(testing::Message() << size << " in " << dtype << " under " << filters);
-        const Values expected = probabilities(values_of(logits[row]), filters);
-        const auto token = out.value[row].item<int64_t>();
-        const double before = std::accumulate(expected.begin(), expected.begin() + token, 0.0);
-        const double bound = dtype == at::kDouble ? 100 * kDoubleBound : kFloatBound;
-        EXPECT_NEAR(uniform[row] * 0x1p-53, before + expected[token] / 2,
-                    expected[token] / 2 + bound);
-        EXPECT_NEAR(out.log_prob[row].item<double>(), std::log(expected[token]),
-                    bound * (1 - std::log(expected[token])));
+      expect_inverted(logits, filters, turn);
+    }
+  }
+}
+
+TEST_P(Sample, InvertsLongContiguousRowsOfAnyShape) {
+  using Reshape = at::Tensor (*)(const at::Tensor&);
+  const Reshape shapes[] = {
+      [](const at::Tensor& x) { return x.mul(3); },
+      [](const at::Tensor& x) { return x.pow(3).sub(40); },  // A few take nearly all.
+      [](const at::Tensor& x) { return x.round(); },         // Ties, also at -0 and 0.
+      [](const at::Tensor& x) { return x.mul(1e-3); },       // Flat, around 0.
+      [](const at::Tensor& x) { return x.masked_fill(x.lt(2.5), -kInf); },  // Mostly bans.
+      [](const at::Tensor& x) { return std::get<0>(x.mul(2).sort()); }};  // The best side by side.
+  const Shape sizes = subject().slow ? Shape{1501} : Shape{1024, 5003, 50'257};
+  size_t turn = 0;
+  for (const int64_t size : sizes) {
+    for (size_t shape = 0; shape < std::size(shapes); ++shape) {
+      for (const Filters& filters : kFilters) {
+        SCOPED_TRACE(testing::Message() << "shape " << shape);
+        const at::ScalarType dtype =
+            std::array{at::kFloat, at::kHalf, at::kBFloat16}[(++turn + shape) % 3];
+        expect_inverted(place(shapes[shape](normal({2, size}, turn)).to(dtype)), filters, turn);
       }
     }
   }
+}
+
+TEST_P(Sample, LongRowsMayBeGreedyOrBad) {
+  const at::Tensor logits = place(normal({6, 3001}, 1).to(at::kBFloat16));
+  for (const int64_t token : {2900, 700, 701}) logits.select(1, token).fill_(9);
+  logits[1].fill_(-kInf);
+  logits[2][3000].fill_(kInf);
+  logits[3][2000].fill_(kInf);
+  logits[3][1300].fill_(kNan);
+  logits[4][0].fill_(9);
+  const Sampled out =
+      draw(logits, {.temperature = vec({0, 1, 1, 0, -1, kNan}), .fallback_token = 7});
+  EXPECT_TRUE(equals(out.value, {700, 7, 7, 7, 0, 7}));
+  EXPECT_TRUE(equals(out.log_prob, {0, kNan, kNan, kNan, 0, kNan}));
+  EXPECT_EQ(counts_of(out.health), (Counts{6, 2, 2, 1, 1, 0, 0, 0, 4}));
+  EXPECT_TRUE(contains(draw(logits.slice(0, 2), {}).health.str(), "logits[0, 3000] is inf"));
+  EXPECT_TRUE(contains(draw(logits.slice(0, 3), {}).health.str(), "logits[0, 1300] is nan"));
 }
 
 TEST_P(Sample, EachRowHasItsOwnSettings) {
@@ -207,7 +253,7 @@ TEST_P(Sample, AnyBitsGiveATokenThatIsAllowed) {
   const int64_t rows = subject().slow ? 24 : 300;
   int64_t valid_rows = 0;
   for (const at::ScalarType dtype : kFloatingTypes) {
-    for (const int64_t size : {1, 3, 19, 130}) {
+    for (const int64_t size : {1, 3, 19, 130, 1100}) {
       for (const bool wild_settings : {false, true}) {
         const double lowest = -limits_of(dtype).largest;
         at::Tensor logits = any_bits({rows, size}, dtype);

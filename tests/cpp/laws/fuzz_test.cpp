@@ -45,5 +45,33 @@ TEST_P(Fuzz, AnyCallIsRight) {
   });
 }
 
+// Long contiguous rows take a kernel's widest loads, whatever their alignment and dtypes.
+TEST_P(Fuzz, AnyCallOnLongRowsIsRight) {
+  fuzz(operation().label(), 2, [&](Dice& dice, uint64_t seed) {
+    const auto any_dtype = [&] {
+      return dice.pick({at::kFloat, at::kFloat, at::kHalf, at::kBFloat16});
+    };
+    const auto displaced = [&](const at::Tensor& tensor) {
+      return dice.one_in(2) ? tensor : with_gaps(tensor, dice.below(20), 1, dice.below(3));
+    };
+    const Shape shape{1 + dice.below(4), 512 + dice.below(dice.pick({600, 3000}))};
+    Call call = call_of(shape, any_dtype());
+    for (size_t a = 0; a < call.data.size(); ++a) {
+      if (a > 0 && dice.one_in(4)) call.data[a] = call_of(shape, any_dtype()).data[a];
+      if (dice.one_in(3)) dice.scramble(call.data[a], dice.pick({1, 10, 300}));
+      call.data[a] = displaced(call.data[a]);
+    }
+    if (call.mask && dice.one_in(4)) call.mask.reset();
+    if (call.mask) {
+      if (dice.one_in(3)) call.mask->fill_(true);
+      call.mask = displaced(call.mask->to(
+          dice.pick({at::kBool, at::kBool, at::kLong, at::kFloat, at::kHalf, at::kByte})));
+    }
+    const std::vector<std::string> policies = returning_policies();
+    call.policy = policies[dice.below(std::ssize(policies))];
+    EXPECT_TRUE(is_right(call)) << "\nfrom seed " << seed;
+  });
+}
+
 }  // namespace
 }  // namespace rlguard::test

@@ -11,3 +11,10 @@ inline __nv_bfloat16 __ushort_as_bfloat16(unsigned short bits) {
   return {bits, __nv_bfloat16::from_bits()};
 }
 inline unsigned short __bfloat16_as_ushort(__nv_bfloat16 x) { return x.x; }
+
+struct __nv_bfloat162_raw {
+  unsigned short x, y;
+};
+inline __nv_bfloat162_raw __floats2bfloat162_rn(float x, float y) {
+  return {__nv_bfloat16(x).x, __nv_bfloat16(y).x};
+}

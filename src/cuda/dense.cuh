@@ -1,0 +1,49 @@
+// Which launches the dense kernel takes.
+#pragma once
+
+#include "cuda/dense_run.cuh"
+#include "cuda/task.cuh"
+#include "kernels/catalog.h"
+
+namespace rlguard::cuda {
+
+template <class F>
+inline constexpr bool kIsLoss = requires(typename F::Params params) { params.reduction; };
+
+/// The formulas that a trainer runs on every token or logit. Each costs two kernels to build.
+template <class F>
+inline constexpr bool kHasDenseKernel =
+    kIsLoss<F> || std::is_same_v<F, math::Stats> || std::is_same_v<F, math::Mean> ||
+    std::is_same_v<F, math::Whiten> || std::is_same_v<F, math::LogRatio> ||
+    (std::is_base_of_v<math::OverVocabulary, F> && !std::is_same_v<F, math::PlanDraws> &&
+     !std::is_same_v<F, math::TemperatureGradient>);
+
+/// The kWidth of the dense kernel for a launch, or 0 if there is none.
+template <class F>
+int dense_width(const kernels::Launch& launch) {
+  using Lines = DenseLines<F>;
+  const kernels::Geometry& geometry = launch.geometry;
+  constexpr int64_t kLongest = int64_t{1} << 30;  // Positions are 32-bit there.
+  if (geometry.rows == 0 || geometry.order != nullptr || geometry.length > kLongest ||
+      Teams::mean_length(geometry) < kWarp * kDenseRun<F> / 2 ||
+      launch.inputs[0].strides.step != 1) {
+    return 0;
+  }
+  int width = 4;
+  for (int k = 0; k < Lines::kCount; ++k) {
+    const Operand& operand = Lines::operand(launch, k);
+    if (!operand.present() || (k <= Lines::kMask && operand.strides.step == 0)) continue;
+    if (operand.strides.step != 1) return 0;
+    if (k == Lines::kMask || k == Lines::kValid || operand.dtype == DType::kFloat32) continue;
+    if (operand.dtype != DType::kFloat16 && operand.dtype != DType::kBFloat16) return 0;
+    width = 8;
+  }
+  return width;
+}
+
+/// The kernel of that width for the formula of this index, whose one argument is its Task.
+using AnyKernel = void (*)();
+AnyKernel dense_float_kernel(int formula);
+AnyKernel dense_half_kernel(int formula);
+
+}  // namespace rlguard::cuda

@@ -1,0 +1,106 @@
+// How the blocks of any formula's kernel find their rows, and how they end.
+#pragma once
+
+#include "cuda/judge.cuh"
+
+namespace rlguard::cuda {
+
+/// Calls `body(item, member)` with each of `count` items for a team of `size`. All threads of a
+/// block make the same number of calls, the spare ones with an item past the end.
+template <class Body>
+__device__ __forceinline__ void share_out(int64_t count, int size, unsigned block, unsigned blocks,
+                                          Body body) {
+  const int64_t per_block = kBlock / size;
+  const auto thread = static_cast<int>(threadIdx.x);
+  for (int64_t first = block * per_block; first < count; first += blocks * per_block) {
+    body(first + thread / size, thread % size);
+  }
+}
+
+/// Every block reads all offsets, which costs less than a kernel to do it once. The whole block
+/// calls this.
+__device__ __noinline__ inline bool has_bad_offsets(const kernels::Geometry& geometry,
+                                                    Progress* reports_to) {
+  kernels::Tally tally = kernels::Tally::empty();
+  for (int64_t i = threadIdx.x; i <= geometry.rows; i += kBlock) {
+    if (kernels::is_good_offset(geometry.offsets, i, geometry.rows, geometry.length)) continue;
+    tally.count_faults(math::kOutOfDomain, 1);
+    tally.blame(i, kernels::Culprit::kOffsets, math::kOutOfDomain);
+  }
+  const bool found = __syncthreads_or(tally.words[kernels::kBad] > 0 ? 1 : 0) != 0;
+  if (found && reports_to != nullptr) reports_to->tally.add(tally);
+  return found;
+}
+
+/// The first thing that a block does. Says whether the offsets are bad, so that nothing is kept.
+template <class F, class T>
+__device__ __forceinline__ bool begin_block(const Task<F, T>& task) {
+  if (task.clears && threadIdx.x == 0) *task.progress = {};
+  const kernels::Geometry& geometry = task.launch.geometry;
+  const bool scans = task.stage == Stage::kScan;
+  return geometry.doubts_offsets && (scans || task.stage == Stage::kMap) &&
+         has_bad_offsets(geometry, scans && blockIdx.x == 0 ? task.progress : nullptr);
+}
+
+/// A spare item gets a seat with nothing to do. In a `blank` batch, row 0 has every position.
+__device__ __noinline__ inline void take_seat(const kernels::Geometry& geometry, const Teams& teams,
+                                              int64_t item, int member, bool blank, Seat& seat) {
+  const bool real = item < geometry.rows * teams.chunks;
+  const int64_t chunk = real && item >= geometry.rows ? item / geometry.rows : 0;
+  const int64_t number = real ? item - chunk * geometry.rows : 0;
+  const kernels::Span span = real && !blank
+                                 ? geometry.span(number)
+                                 : kernels::Span{0, real && number == 0 ? geometry.length : 0};
+  const int64_t length = teams.chunk_length(span.length);
+  const int64_t begin = std::min(chunk * length, span.length);
+  seat = {number,
+          geometry.locate(number),
+          span.begin,
+          span.length,
+          begin,
+          std::min(begin + length, span.length),
+          member,
+          teams.size,
+          real && member == 0,
+          blank};
+}
+
+/// Block `block` of `blocks` does its share of kFinish or kPool.
+template <class F, class T>
+__device__ __noinline__ void finish_rows(const Task<F, T>& task, unsigned block, unsigned blocks,
+                                         Judge<F, T>& judge) {
+  const kernels::Geometry& geometry = task.launch.geometry;
+  const int size = task.merge_team_size;
+  const int64_t split_rows = task.chunks != nullptr ? geometry.rows : 0;
+  share_out(split_rows, size, block, blocks, [&](int64_t item, int member) {
+    Seat seat;
+    take_seat(geometry, {size, 1, 1}, item, member, false, seat);
+    math::RowRecord<F, double> record{};
+    for (int64_t chunk = member; chunk < task.teams.chunks; chunk += size) {
+      merge_into(record, task.chunks[chunk * geometry.rows + seat.number]);
+    }
+    reduce<double>(record, size);
+    if (!seat.leads) return;
+    Orders<F, T> orders{};
+    judge.settle(seat.number, seat.row, record, true, orders);
+    if (task.row_orders != nullptr) task.row_orders[seat.number] = orders;
+  });
+  if (task.launch.pooled) judge.finish_pool();
+}
+
+/// The last thing that a block does, once it has added its counts to the progress.
+template <class F, class T>
+__device__ __noinline__ void end_block(const Task<F, T>& task) {
+  if (!(task.finishes || task.closes) || !task.progress->is_last_block()) return;
+  if (task.finishes) {
+    Judge<F, T> judge(task);
+    finish_rows(task, 0, 1, judge);
+    task.progress->tally.add(judge.tally());
+    __syncthreads();
+  }
+  if (task.closes && threadIdx.x == 0) {
+    kernels::write_health(task.launch, task.progress->tally.read());
+  }
+}
+
+}  // namespace rlguard::cuda

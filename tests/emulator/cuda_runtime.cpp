@@ -1,0 +1,2 @@
+// See cuda_backend.cpp.
+#include "cuda/runtime.cu"  // NOLINT(bugprone-suspicious-include)
