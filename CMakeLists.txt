@@ -68,6 +68,9 @@ rlguard_add_part(rlguard ops SOURCES
   src/ops/call.cpp
   src/ops/densities.cpp
   src/ops/divergences.cpp
+  src/ops/episodes.cpp
+  src/ops/faults.cpp
+  src/ops/flags.cpp
   src/ops/gradients.cpp
   src/ops/group.cpp
   src/ops/health.cpp

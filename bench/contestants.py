@@ -1,7 +1,7 @@
 """Each side's way to do each operation of the scorecard, called as its own trainer calls it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ import rlguard
 import textbook
 import trl_formulas as trl
 import verl_formulas as verl
-from hazards import GROUP_SIZE, VOCABULARY, Batch
+from hazards import EPISODE, GROUP_SIZE, VOCABULARY, Batch
 
 Formula = Callable[[Batch], Tensor]
 SIDES = ("rlguard", "verl", "TRL", "PyTorch")
@@ -66,6 +66,48 @@ def _gae(b: Batch) -> Tensor:
     return _kept(textbook.gae(b.other, b.old, b.mask)[1], b)
 
 
+def _flags(b: Batch) -> tuple[Tensor, Tensor]:
+    """`done` and `terminated`."""
+    done = (torch.arange(b.mask.shape[1]) % EPISODE == EPISODE - 1).expand_as(b.mask)
+    return done, done & b.terminates
+
+
+def _episode_returns(b: Batch) -> Tensor:
+    done, terminated = _flags(b)
+    advantage = next_value = torch.zeros_like(b.old[:, 0])
+    steps = []
+    for t in reversed(range(b.mask.shape[1])):
+        error = b.other[:, t] + textbook.GAMMA * next_value * ~terminated[:, t] - b.old[:, t]
+        stepped = error + textbook.GAMMA * textbook.LAM * advantage * ~done[:, t]
+        kept = b.mask[:, t].bool()
+        advantage, next_value = stepped.where(kept, advantage), b.old[:, t].where(kept, next_value)
+        steps.append(advantage)
+    return _kept(torch.stack(steps[::-1], 1) + b.old, b)
+
+
+def _guarded_episode_returns(b: Batch) -> Tensor:
+    done, terminated = _flags(b)
+    return rlguard.gae(
+        b.other,
+        b.old,
+        b.mask,
+        gamma=textbook.GAMMA,
+        lam=textbook.LAM,
+        done=done,
+        terminated=terminated,
+    ).returns
+
+
+def _clipped_step(clip: Callable[[list[Tensor], float], object]) -> Formula:
+    def step(b: Batch) -> Tensor:
+        weights = b.old.clone()
+        weights.grad = b.other.clone()
+        clip([weights], 100.0)
+        return weights - weights.grad
+
+    return step
+
+
 def _true_advantages(b: Batch) -> Tensor:
     groups = b.scores.view(-1, GROUP_SIZE)
     scored = [group[group.isfinite()] for group in groups]
@@ -95,7 +137,7 @@ def _verl_policy(name: str) -> Formula:
 
 
 def _tokens(b: Batch) -> Tensor:
-    return torch.zeros_like(b.mask)
+    return torch.zeros_like(b.mask, dtype=torch.long)
 
 
 def _scored(b: Batch, log_probs: Tensor, entropy: Tensor) -> Tensor:
@@ -145,10 +187,22 @@ def _ppo(b: Batch) -> Tensor:
 
 
 _RATIOS = ("tokens", "ratios")
+_K3 = Contest(
+    "k3",
+    (*_RATIOS, "losses"),
+    "new",
+    lambda b: _k3((b.old - b.new).clamp(-20, 20), b),
+    {
+        "rlguard": lambda b: rlguard.kl_estimate(b.new, b.old, b.mask).value,
+        "verl": lambda b: verl.k3(b.new, b.old, b.mask.bool()),
+        "TRL": lambda b: _trl(b, 0 * b.advantages, beta=1.0),
+        "PyTorch": lambda b: _k3(b.old - b.new, b),
+    },
+)
 CONTESTS = [
     Contest(
         "PPO",
-        _RATIOS,
+        (*_RATIOS, "losses", "behavior"),
         "new",
         _ppo,
         {
@@ -160,7 +214,7 @@ CONTESTS = [
     ),
     Contest(
         "GSPO",
-        _RATIOS,
+        (*_RATIOS, "losses", "behavior"),
         "new",
         _gspo,
         {
@@ -172,21 +226,11 @@ CONTESTS = [
             "PyTorch": _gspo,
         },
     ),
-    Contest(
-        "k3",
-        _RATIOS,
-        "new",
-        lambda b: _k3((b.old - b.new).clamp(-20, 20), b),
-        {
-            "rlguard": lambda b: rlguard.kl_estimate(b.new, b.old, b.mask).value,
-            "verl": lambda b: verl.k3(b.new, b.old, b.mask.bool()),
-            "TRL": lambda b: _trl(b, 0 * b.advantages, beta=1.0),
-            "PyTorch": lambda b: _k3(b.old - b.new, b),
-        },
-    ),
+    _K3,
+    replace(_K3, name="k3, by its reference", reads=("reference",), leaf="old"),
     Contest(
         "value loss",
-        ("tokens",),
+        ("tokens", "losses"),
         "new",
         _value_loss,
         {
@@ -229,8 +273,25 @@ CONTESTS = [
         },
     ),
     Contest(
+        "GAE over episodes",
+        ("episodes",),
+        None,
+        _episode_returns,
+        {"rlguard": _guarded_episode_returns, "PyTorch": _episode_returns},
+    ),
+    Contest(
+        "clip and step",
+        ("gradients",),
+        None,
+        _clipped_step(torch.nn.utils.clip_grad_norm_),
+        {
+            "rlguard": _clipped_step(rlguard.clip_grad_norm_),
+            "PyTorch": _clipped_step(torch.nn.utils.clip_grad_norm_),
+        },
+    ),
+    Contest(
         "rollout weights",
-        _RATIOS,
+        (*_RATIOS, "behavior"),
         None,
         _weights,
         {

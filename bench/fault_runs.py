@@ -1,6 +1,7 @@
 """Clean RL training runs, recorded as what a sentinel would have seen at each step."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +23,11 @@ class Trace:
     readings: Tensor  # Peak, runner-up, norm and nonzero count.
     samples: Tensor  # Elements drawn at random, whose bits can be flipped.
     sizes: Tensor  # Of the tensors.
-    rewards: Tensor
+
+
+# A run trains for so many steps from a seed, and shows each step's gradients before any clip.
+Observer = Callable[[nn.Module], None]
+Run = Callable[[int, int, Observer], None]
 
 
 @dataclass(frozen=True)
@@ -55,10 +60,10 @@ class _Transformer(nn.Module):
         return self.norm(x)
 
 
-def small_policy() -> Task:
+def small_policy(seed: int, steps: int, observe: Observer) -> None:
     """A two-layer transformer learns to reverse three tokens."""
     model = _Transformer(vocabulary=6, width=32, length=6)
-    return Task(
+    task = Task(
         model,
         model,
         model.head,
@@ -67,9 +72,10 @@ def small_policy() -> Task:
         response_length=3,
         learning_rate=1e-3,
     )
+    _grpo(task, seed, steps, observe)
 
 
-def language_model() -> Task:
+def language_model(seed: int, steps: int, observe: Observer) -> None:
     """A pretrained model learns to go on in long words, and not to repeat them."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -90,7 +96,7 @@ def language_model() -> Task:
         repeats = (responses[:, :, None] == responses[:, None, :]).tril(-1).any(2)
         return (is_long[responses] * ~repeats).mean(1)
 
-    return Task(
+    task = Task(
         model,
         lambda tokens: model.base_model(tokens, use_cache=False).last_hidden_state,
         model.get_output_embeddings(),
@@ -99,12 +105,14 @@ def language_model() -> Task:
         response_length=4,
         learning_rate=1e-5,
     )
+    _grpo(task, seed, steps, observe)
 
 
-def _train(task: Task, variant: str) -> Iterator[Tensor]:
-    """GRPO with Adam and clipping at 1. Gives each step's mean reward before the clip."""
+def _grpo(task: Task, seed: int, steps: int, observe: Observer) -> None:
+    """With Adam and clipping at 1. The seed picks the variant."""
+    variant = VARIANTS[seed % len(VARIANTS)]
     optimizer = torch.optim.Adam(task.model.parameters(), task.learning_rate, fused=True)
-    while True:
+    for _ in range(steps):
         tokens = prompts = task.prompts().repeat_interleave(GROUP_SIZE, 0)
         with torch.no_grad():
             for _ in range(task.response_length):
@@ -122,26 +130,47 @@ def _train(task: Task, variant: str) -> Iterator[Tensor]:
             loss = loss - 0.01 * rlguard.masked_mean(scored.entropy).value
         optimizer.zero_grad()
         loss.backward()
-        yield rewards.mean()
+        observe(task.model)
         rlguard.clip_grad_norm_(task.model, 1.0)
         optimizer.step()
 
 
-def record(make_task: Callable[[], Task], seed: int, steps: int) -> Trace:
-    """The seed also picks the variant."""
-    torch.manual_seed(seed)
-    task = make_task()
-    parameters = list(task.model.parameters())
-    sizes = torch.tensor([parameter.numel() for parameter in parameters])
-    readings = torch.empty(steps, len(sizes), 4, dtype=torch.float64)
-    samples, rewards = torch.empty(steps, len(sizes), SAMPLES), torch.empty(steps)
-    for step, reward in zip(
-        range(steps), _train(task, VARIANTS[seed % len(VARIANTS)]), strict=False
-    ):
-        gradients = [parameter.grad for parameter in parameters]
+def sac_critic(seed: int, steps: int, observe: Observer) -> None:
+    """The twin critics of Stable-Baselines3's SAC on Pendulum. Odd seeds have small ones."""
+    from stable_baselines3 import SAC
+
+    small: dict[str, Any] = {"policy_kwargs": {"net_arch": [64, 64]}, "learning_rate": 1e-3}
+    agent = SAC("MlpPolicy", "Pendulum-v1", seed=seed, device="cpu", **(small if seed % 2 else {}))
+    agent.critic.optimizer.register_step_pre_hook(lambda *_: observe(agent.critic))
+    agent.learn(agent.learning_starts + steps)
+
+
+def ppo_cartpole(seed: int, steps: int, observe: Observer) -> None:
+    """The actor and critic of its PPO on CartPole, with its defaults."""
+    from stable_baselines3 import PPO
+
+    def observe_and_clip(*_: object) -> None:
+        observe(agent.policy)
+        rlguard.clip_grad_norm_(agent.policy, 0.5)
+
+    agent = PPO("MlpPolicy", "CartPole-v1", max_grad_norm=math.inf, seed=seed, device="cpu")
+    agent.policy.optimizer.register_step_pre_hook(observe_and_clip)
+    agent.learn(steps * agent.batch_size // agent.n_epochs)
+
+
+def record(run: Run, seed: int, steps: int) -> Trace:
+    readings: list[Tensor] = []
+    samples: list[Tensor] = []
+    sizes: list[int] = []
+
+    def observe(model: nn.Module) -> None:
+        gradients = [p.grad for p in model.parameters() if p.grad is not None]
         scan = rlguard.scan_tensors(gradients, on_nonfinite="raise")
-        readings[step] = torch.stack([scan.peak, scan.runner_up, scan.norm, scan.nonzero], 1)
-        places = torch.randint(2**62, (len(sizes), SAMPLES)) % sizes[:, None]
-        samples[step] = torch.stack([g.take(i) for g, i in zip(gradients, places, strict=True)])
-        rewards[step] = reward
-    return Trace(readings, samples, sizes, rewards)
+        readings.append(torch.stack([scan.peak, scan.runner_up, scan.norm, scan.nonzero], 1))
+        sizes[:] = [gradient.numel() for gradient in gradients]
+        places = torch.randint(2**62, (len(sizes), SAMPLES)) % torch.tensor(sizes)[:, None]
+        samples.append(torch.stack([g.take(i) for g, i in zip(gradients, places, strict=True)]))
+
+    torch.manual_seed(seed)
+    run(seed, steps, observe)
+    return Trace(torch.stack(readings[:steps]), torch.stack(samples[:steps]), torch.tensor(sizes))

@@ -8,7 +8,6 @@ judged alone against the clean history. Markdown goes to stdout and progress to 
 import argparse
 import sys
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 
 import fault_runs
-from fault_runs import SAMPLES, Task, Trace
+from fault_runs import SAMPLES, Run, Trace
 from markdown_table import table
 
 RULES = ("shape", "npu_peak", "npu_norm", "finite")
@@ -29,7 +28,7 @@ EXPONENT_BITS = 1 << torch.arange(23, 31, dtype=torch.int32)  # No other bit can
 
 @dataclass(frozen=True)
 class Study:
-    make_task: Callable[[], Task]
+    run: Run
     steps: int
     tuning_seeds: range
     held_out_seeds: range
@@ -37,7 +36,9 @@ class Study:
 
 STUDIES = [
     Study(fault_runs.small_policy, 2000, range(6), range(100, 115)),
-    Study(fault_runs.language_model, 1000, range(3), range(100, 112)),
+    Study(fault_runs.language_model, 1000, range(3), range(101, 113)),
+    Study(fault_runs.sac_critic, 5000, range(3), range(100, 108)),
+    Study(fault_runs.ppo_cartpole, 5000, range(3), range(100, 108)),
 ]
 
 
@@ -52,14 +53,15 @@ class Faults:
     @classmethod
     def of(cls, readings: Tensor, before: Tensor, after: Tensor) -> "Faults":
         """`before` and `after` are [tensors, corruptions, elements]."""
-        peak, _, norm, nonzero = readings[:, None].unbind(2)
+        peak, _, norm, nonzero, size = readings[:, None].unbind(2)
         sizes = after.abs().double()
         finite = sizes.nan_to_num(0, 0)
         first, second = (
             torch.cat([finite, peak.expand(sizes.shape[:2])[..., None]], 2).topk(2).values.unbind(2)
         )
         squares = norm**2 + (finite**2 - before.double() ** 2).sum(2)
-        changed = torch.stack([first, second, squares.sqrt(), nonzero + (before == 0).sum(2)], 2)
+        nonzero = nonzero + (before == 0).sum(2)
+        changed = torch.stack([first, second, squares.sqrt(), nonzero, size.expand_as(first)], 2)
         nonfinite = ~sizes.isfinite().all(2)
         counts = (peak > 0) & (nonfinite | (first >= REACH * peak))
         return cls(counts.nonzero()[:, 0], changed[counts], nonfinite[counts])
@@ -76,7 +78,8 @@ def corruptions(readings: Tensor, samples: Tensor) -> dict[str, Faults]:
 def replay(trace: Trace, tallies: dict[str, Counter[str]]) -> None:
     sites = torch.arange(len(trace.sizes))
     histories = {rule: torch.classes.rlguard._Replay(rule, len(sites)) for rule in RULES[:-1]}
-    for step, readings in enumerate(trace.readings):
+    for step, scanned in enumerate(trace.readings):
+        readings = torch.cat([scanned, trace.sizes[:, None]], 1)
         injects = step >= WARMUP and step % FLIP_EVERY == 0
         injected = corruptions(readings, trace.samples[step]) if injects else {}
         for rule, tally in tallies.items():
@@ -100,11 +103,11 @@ def replay(trace: Trace, tallies: dict[str, Counter[str]]) -> None:
 
 
 def trace_of(study: Study, seed: int, steps: int, folder: Path) -> Trace:
-    path = folder / f"{study.make_task.__name__}-{seed}-{steps}.pt"
+    path = folder / f"{study.run.__name__}-{seed}-{steps}.pt"
     if not path.exists():
         print(f"training {path.stem}", file=sys.stderr)
         partial = path.with_suffix(".partial")
-        torch.save(asdict(fault_runs.record(study.make_task, seed, steps)), partial)
+        torch.save(asdict(fault_runs.record(study.run, seed, steps)), partial)
         partial.rename(path)
     return Trace(**torch.load(path))
 
@@ -120,20 +123,24 @@ def main() -> None:
     parser.add_argument("--traces", type=Path, default=Path("build/traces"), help="keeps the runs")
     parser.add_argument("--tuning", action="store_true", help="the seeds that chose the margins")
     parser.add_argument("--quick", action="store_true", help="one short run of the small policy")
+    parser.add_argument("--only", default="", help="the runs whose names hold this")
+    parser.add_argument("--runs", type=int, help="at most so many seeds of each")
     options = parser.parse_args()
     options.traces.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
 
     header = ["Rule", "Flips, by element", "Flips, by tensor", "Bursts", "False alarms", "Warnings"]
     for study in STUDIES[:1] if options.quick else STUDIES:
+        if options.only not in study.run.__name__:
+            continue
         seeds = study.tuning_seeds if options.tuning else study.held_out_seeds
-        seeds, steps = (seeds[:1], 300) if options.quick else (seeds, study.steps)
+        seeds, steps = (seeds[:1], 300) if options.quick else (seeds[: options.runs], study.steps)
         tallies: dict[str, Counter[str]] = {rule: Counter() for rule in RULES}
         for seed in seeds:
             replay(trace_of(study, seed, steps, options.traces), tallies)
         totals = tallies["finite"]
         print(
-            f"{study.make_task.__name__}: {len(seeds)} runs, {totals['steps']:,} steps "
+            f"{study.run.__name__}: {len(seeds)} runs, {totals['steps']:,} steps "
             f"({totals['nonzero steps']:,} with a gradient), {totals['flip tensors']:,} flips\n",
             table(header, [row(rule, tally) for rule, tally in tallies.items()]) + "\n",
             sep="\n",

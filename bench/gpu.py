@@ -1,4 +1,4 @@
-"""Times the CUDA hot paths beside a device copy, eager PyTorch, torch.compile, Liger and FlashInfer.
+"""Times the CUDA hot paths beside a copy, eager PyTorch, torch.compile, Liger and FlashInfer.
 
 Each row of Markdown is printed as soon as it is measured. Only ratios from one run are comparable.
 """

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-GROUP_SIZE, VOCABULARY = 8, 96
+GROUP_SIZE, VOCABULARY, EPISODE = 8, 96, 12
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Batch:
     bans: Tensor  # Added to the logits.
     mask: Tensor
     temperature: float = 1.0
+    terminates: bool = True  # Otherwise each episode ends at a time limit.
 
     @classmethod
     def draw(cls, length: int = 48, dtype: torch.dtype = torch.float32) -> "Batch":
@@ -57,15 +58,17 @@ class Batch:
         return replace(self, **per_token, logits=self.logits.masked_fill(where[..., None], value))
 
 
-Pair = tuple[Batch, Batch]
+# The second is None if the first has no answer, so that a NaN or a refusal is right.
+Pair = tuple[Batch, Batch | None]
 
 
 @dataclass(frozen=True)
 class Hazard:
     name: str
     kind: str
-    applies_to: tuple[str, ...]  # Any of "tokens", "ratios", "scores" and "logits".
+    applies_to: tuple[str, ...]  # What a contest reads.
     make: Callable[[], Pair]
+    may_refuse: bool = False
 
 
 def _alone(batch: Batch) -> Pair:
@@ -86,6 +89,35 @@ def _kept(value: float) -> Pair:
     return replace(batch.filled(where, value), scores=scores), replace(
         batch, mask=batch.mask * ~where, scores=scores
     )
+
+
+def _all_bad() -> Pair:
+    batch = Batch.draw()
+    return replace(batch, new=batch.new * math.nan), None
+
+
+def _mask_as(keeps: float, drops: float) -> Pair:
+    batch = Batch.draw()
+    return replace(batch, mask=torch.where(batch.mask.bool(), keeps, drops)), batch
+
+
+def _stand_in() -> Pair:
+    batch, meant = Batch.draw(), Batch.draw()
+    batch.old[3, 5], meant.mask[3, 5] = -9999, 0
+    return batch, meant
+
+
+def _bad_episode() -> Pair:
+    """In the step that ends it."""
+    batch, meant = Batch.draw(), Batch.draw()
+    batch.other[3, 2 * EPISODE - 1], meant.mask[3, EPISODE : 2 * EPISODE] = math.nan, 0
+    return batch, meant
+
+
+def _bad_gradient() -> Pair:
+    batch = Batch.draw()
+    batch.other[3, 5] = math.nan
+    return batch, replace(batch, other=torch.zeros_like(batch.other))
 
 
 def _emptied(rows: slice) -> Pair:
@@ -130,12 +162,36 @@ def _temperature(value: float, dtype: torch.dtype = torch.float32) -> Pair:
 
 _MASKED = ("tokens", "logits")
 HAZARDS = [
-    Hazard("none", "clean", ("tokens", "scores", "logits"), lambda: _alone(Batch.draw())),
+    Hazard(
+        "none",
+        "clean",
+        ("tokens", "scores", "logits", "episodes", "gradients", "reference"),
+        lambda: _alone(Batch.draw()),
+    ),
     Hazard("NaN padding", "bad padding", _MASKED, lambda: _padding(math.nan)),
     Hazard("-inf padding", "bad padding", _MASKED, lambda: _padding(-math.inf)),
     Hazard("-3e38 padding", "bad padding", _MASKED, lambda: _padding(-3e38)),
     Hazard("a kept NaN", "bad kept values", (*_MASKED, "scores"), lambda: _kept(math.nan)),
     Hazard("a kept -inf", "bad kept values", (*_MASKED, "scores"), lambda: _kept(-math.inf)),
+    Hazard("-9999 for -inf", "bad kept values", ("behavior",), _stand_in),
+    Hazard("a NaN gradient", "bad kept values", ("gradients",), _bad_gradient),
+    Hazard("every log-prob NaN", "a dead policy", ("losses",), _all_bad, may_refuse=True),
+    Hazard(
+        "an additive mask",
+        "wrong masks",
+        _MASKED,
+        lambda: _mask_as(0.0, -math.inf),
+        may_refuse=True,
+    ),
+    Hazard("labels with -100", "wrong masks", _MASKED, lambda: _mask_as(7, -100), may_refuse=True),
+    Hazard("a NaN in one episode", "episodes", ("episodes",), _bad_episode),
+    Hazard(
+        "time limits without next values",
+        "episodes",
+        ("episodes",),
+        lambda: (replace(Batch.draw(), terminates=False), None),
+        may_refuse=True,
+    ),
     Hazard("an empty row", "empty rows", _MASKED, lambda: _emptied(slice(3, 4))),
     Hazard("nothing kept", "empty rows", _MASKED, lambda: _emptied(slice(None))),
     Hazard("equal rewards", "equal rewards", ("scores",), lambda: _scores(torch.full((16,), 10.1))),

@@ -1,4 +1,4 @@
-"""Reads compiled CUDA kernels, and finds the path that clean data takes through their inner loops."""
+"""Reads compiled CUDA kernels, and finds the path of clean data through their inner loops."""
 
 import re
 import subprocess

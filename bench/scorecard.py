@@ -5,12 +5,14 @@ Markdown goes to stdout. The exit status is 1 unless rlguard is right in every c
 
 import argparse
 import sys
+import warnings
 from collections import Counter
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+import rlguard
 from contestants import CONTESTS, SIDES, Contest, Formula
 from hazards import HAZARDS, Batch, Hazard
 from markdown_table import table
@@ -50,7 +52,9 @@ def judge(contest: Contest, hazard: Hazard, side: str) -> str:
     try:
         results = _results(contest, contest.sides[side], given)
     except (RuntimeError, ValueError, AssertionError):
-        return REFUSED
+        return RIGHT if hazard.may_refuse else REFUSED
+    if meant is None:
+        return WRONG if results[0].isfinite().all() else RIGHT
     if not all(result.isfinite().all() for result in results):
         return NONFINITE
     # A peer's float64 result has its own constants and conventions. Failing that, the textbook's.
@@ -104,6 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--grid", action="store_true", help="also list every cell")
     options = parser.parse_args()
+    warnings.simplefilter("ignore", rlguard.FaultWarning)
     cells = play()
     print(summary(cells), *([grid(cells)] if options.grid else []), sep="\n\n")
     sys.exit(any(cell.side == "rlguard" and cell.outcome != RIGHT for cell in cells))

@@ -13,8 +13,8 @@ function(rlguard_add_cpu_kernels library)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "TARGETS;OPTIONS")
   set(source "${rlguard_SOURCE_DIR}/src/cpu")
   rlguard_add_part(${library} cpu SOURCES
-    "${source}/backends.cpp" "${source}/draws.cpp" "${source}/driver.cpp" "${source}/lists.cpp"
-    "${source}/sweeper.cpp"
+    "${source}/backends.cpp" "${source}/draws.cpp" "${source}/driver.cpp" "${source}/flags.cpp"
+    "${source}/lists.cpp" "${source}/sweeper.cpp"
     OPTIONS ${arg_OPTIONS})
   # GCC otherwise leaves a record of more than a few vectors in memory. Its -O3 doubles the build time
   # for nothing but the vectorised conversion loops.

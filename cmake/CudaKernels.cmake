@@ -34,7 +34,7 @@ function(rlguard_add_cuda_kernels library)
     return()
   endif()
   message(STATUS "rlguard: CUDA kernels for ${rlguard_cuda_architectures}")
-  set(files backend dense_float dense_half float64 lists runtime tile_sampler)
+  set(files backend dense_float dense_half flags float64 lists runtime tile_sampler)
   list(TRANSFORM files REPLACE ".+" "${source}/\\0.cu")
   rlguard_add_part(${library} cuda SOURCES ${files}
     OPTIONS -std=c++20 --expt-relaxed-constexpr -Xfatbin=-compress-all

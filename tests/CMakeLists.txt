@@ -26,6 +26,7 @@ set_source_files_properties(${per_element_sources} PROPERTIES COMPILE_OPTIONS -O
 add_library(rlguard_suites OBJECT
   ${per_element_sources}
   cpp/families/advantages_test.cpp
+  cpp/families/defaults_test.cpp
   cpp/families/densities_test.cpp
   cpp/families/gradients_test.cpp
   cpp/families/hostile_test.cpp

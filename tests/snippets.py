@@ -9,7 +9,12 @@ _BLOCK = re.compile(r"^(?:<!-- ([^\n]*) -->\n)?```(\w+)\n(.*?)^```$", re.MULTILI
 
 
 def blocks(page, language):
-    return [code for _, found, code in _BLOCK.findall(page.read_text()) if found == language]
+    """But for the recipes, which have tests of their own."""
+    return [
+        code
+        for mark, found, code in _BLOCK.findall(page.read_text())
+        if found == language and not mark.startswith("recipe:")
+    ]
 
 
 def marked(mark):

@@ -1,5 +1,6 @@
 // Trains one maze policy three times from one seed: with the textbook formulas on clean data, with
-// the same formulas through faults, and with rlguard through the same faults.
+// the same formulas through faults, and with rlguard through the same faults. Then lets
+// a policy die, which rlguard must not hide.
 #include <fmt/format.h>
 
 #include <charconv>
@@ -10,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "dead_policy.h"
 #include "report.h"
 #include "trainer.h"
 
@@ -54,6 +56,19 @@ bool check_learned(std::string_view name, const Run& run) {
   return false;
 }
 
+bool check_dead_policy_is_stopped() {
+  constexpr int kUpdates = 300;
+  fmt::print("\nA dead policy: one weight is NaN, and the loop looks at no result\n");
+  std::fflush(stdout);
+  const std::optional<Event> stop = train_dead_policy(kUpdates, kSeed);
+  if (stop) {
+    fmt::print("  stopped at update {}: {}\n", stop->step, stop->what);
+  } else {
+    fmt::print("\nFAILED: it went on for all {} updates.\n", kUpdates);
+  }
+  return stop.has_value();
+}
+
 bool compare(int steps) {
   const int clean_steps = steps / 10;
   const Schedule faulty = random_schedule(steps, clean_steps, kSeed);
@@ -69,11 +84,12 @@ bool compare(int steps) {
   print_fate("The textbook run", runs.textbook, faulty);
   print_fate("The rlguard run", runs.guarded, faulty);
   print_findings(runs.guarded, faulty);
+  const bool stopped = check_dead_policy_is_stopped();
   print_times(time_losses(kSeed));
 
   const bool clean_learned = check_learned("clean", runs.clean);
   const bool guarded_learned = check_learned("rlguard", runs.guarded);
-  return clean_learned && guarded_learned;
+  return clean_learned && guarded_learned && stopped;
 }
 
 }  // namespace

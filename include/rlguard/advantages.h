@@ -1,5 +1,6 @@
 // Advantages by a backward recursion along `dim`. A masked step is passed over: its reward is
-// dropped, and nothing is discounted across it. None of these has a gradient.
+// dropped, and nothing is discounted across it. By default a bad value drops its episode. None of
+// these has a gradient.
 #pragma once
 
 #include "rlguard/types.h"
@@ -17,13 +18,14 @@ struct GaeOptions {
   double gamma = 1.0;
   double lam = 1.0;
   std::optional<at::Tensor> done = std::nullopt;  ///< The episode ends with this step...
-  /// ... in a state of value 0. By default every end does; one that does not is a time limit.
+  /// ... in a state of value 0. By default every end does; one that does not is a time limit, and
+  /// needs `next_values`.
   std::optional<at::Tensor> terminated = std::nullopt;
   /// The value of the state after each step; by default, `values` at the next used step.
   std::optional<at::Tensor> next_values = std::nullopt;
-  std::optional<at::Tensor> bootstrap = std::nullopt;  ///< The value after each row's last step.
-  int64_t dim = -1;                                    ///< 0 for time-major data.
-  std::string on_nonfinite = "skip_row";
+  NumberOrTensor bootstrap = {};  ///< The value after each row's last step.
+  int64_t dim = -1;               ///< 0 for time-major data.
+  std::string on_nonfinite = "guard";
   Offsets offsets = std::nullopt;
 };
 
@@ -34,9 +36,9 @@ RLGUARD_API Advantages gae(const at::Tensor& rewards, const at::Tensor& values,
 struct ReturnsOptions {
   double gamma = 1.0;
   std::optional<at::Tensor> done = std::nullopt;
-  std::optional<at::Tensor> bootstrap = std::nullopt;
+  NumberOrTensor bootstrap = {};
   int64_t dim = -1;
-  std::string on_nonfinite = "skip_row";
+  std::string on_nonfinite = "guard";
   Offsets offsets = std::nullopt;
 };
 
@@ -53,10 +55,10 @@ struct VtraceOptions {
   std::optional<at::Tensor> done = std::nullopt;
   std::optional<at::Tensor> terminated = std::nullopt;
   std::optional<at::Tensor> next_values = std::nullopt;
-  std::optional<at::Tensor> bootstrap = std::nullopt;
+  NumberOrTensor bootstrap = {};
   int64_t dim = -1;
   double clamp = 20.0;
-  std::string on_nonfinite = "skip_row";
+  std::string on_nonfinite = "guard";
   Offsets offsets = std::nullopt;
 };
 

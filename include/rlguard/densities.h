@@ -11,8 +11,8 @@ RLGUARD_API Guarded log1mexp(const at::Tensor& x, const Mask& mask = {},
 
 /// The log-density of tanh(u) for each element, where u is drawn from Normal(loc, scale).
 /// `loc` and `scale` broadcast to the shape of `u`. Differentiable in all three.
-RLGUARD_API Guarded tanh_normal_log_prob(const at::Tensor& u, const at::Tensor& loc,
-                                         const at::Tensor& scale, const Mask& mask = {},
+RLGUARD_API Guarded tanh_normal_log_prob(const at::Tensor& u, const NumberOrTensor& loc,
+                                         const NumberOrTensor& scale, const Mask& mask = {},
                                          const GuardOptions& options = {});
 
 }  // namespace rlguard

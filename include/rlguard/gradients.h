@@ -21,7 +21,7 @@ struct TensorScan {
 RLGUARD_API TensorScan scan_tensors(const NamedTensors& tensors, const GuardOptions& options = {});
 
 struct ClipOptions {
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
   /// Give one only where each of its ranks holds other parameters, or other parts of them.
   Group group = {};
   /// The indices of the parameters that an earlier rank holds too, and counts.
@@ -29,7 +29,8 @@ struct ClipOptions {
 };
 
 /// Scales the gradients down to a joint norm of `max_norm`, and gives the norm they had. With a bad
-/// gradient the norm is NaN, nothing is changed, and the health names it.
+/// gradient the norm is NaN, all gradients become 0 unless the policy is "propagate" or "raise",
+/// and the health names it.
 RLGUARD_API Reduced clip_grad_norm_(const NamedTensors& parameters, double max_norm,
                                     const ClipOptions& options = {});
 

@@ -16,8 +16,8 @@ class RLGUARD_API NonFiniteError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// Thrown by a Sentinel or a Monitor that stops a run. Catching its base catches every complaint
-/// about values.
+/// Thrown by "guard", a Sentinel or a Monitor to stop a run. Catching its base catches every
+/// complaint about values.
 class RLGUARD_API FaultError : public NonFiniteError {
  public:
   using NonFiniteError::NonFiniteError;

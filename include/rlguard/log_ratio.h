@@ -6,7 +6,7 @@ namespace rlguard {
 
 struct LogRatioOptions {
   std::optional<double> clamp = 20.0;  ///< `std::nullopt`: no clamp.
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
   Offsets offsets = std::nullopt;
 };
 

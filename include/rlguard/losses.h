@@ -27,7 +27,7 @@ struct PolicyLossOptions {
   std::optional<double> clamp = 20.0;  ///< On the log-ratio; `std::nullopt`: no clamp.
   double tau_pos = 1.0;                ///< SAPO's temperature where the advantage is > 0...
   double tau_neg = 1.05;               ///< ... and elsewhere.
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
   Offsets offsets = std::nullopt;
 };
 
@@ -46,7 +46,7 @@ struct KlOptions {
   std::optional<std::string> reduction = std::nullopt;
   NumberOrTensor denominator = {};
   double clamp = 20.0;  ///< On k3's log-ratio.
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
   Offsets offsets = std::nullopt;
 };
 
@@ -58,7 +58,7 @@ struct ValueLossOptions {
   std::optional<double> clip = 0.5;  ///< `std::nullopt`: plain squared error.
   std::optional<std::string> reduction = std::nullopt;
   NumberOrTensor denominator = {};
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
   Offsets offsets = std::nullopt;
 };
 
@@ -70,7 +70,7 @@ RLGUARD_API Loss value_loss(const at::Tensor& values, const at::Tensor& old_valu
 struct AggregateOptions {
   std::optional<std::string> reduction = std::nullopt;
   NumberOrTensor denominator = {};
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
   Offsets offsets = std::nullopt;
 };
 

@@ -8,7 +8,7 @@ namespace rlguard {
 
 struct L2NormalizeOptions {
   int64_t dim = -1;
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
   Offsets offsets = std::nullopt;
 };
 
@@ -29,7 +29,7 @@ struct WhitenOptions {
   double eps = 1e-8;
   double correction = 1;
   bool center = true;  ///< False adds the mean back.
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
   Offsets offsets = std::nullopt;
   Group group = {};  ///< Over the positions of all its ranks.
 };
@@ -42,7 +42,7 @@ struct GroupNormalizeOptions {
   std::string baseline = "mean";  ///< Or "leave_one_out", for RLOO.
   bool scale = true;              ///< False leaves out the division.
   double eps = 1e-6;
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
 };
 
 /// GRPO advantages, `(score - baseline) / (sample std + eps)`, in consecutive groups of one size.

@@ -26,7 +26,7 @@ struct RolloutCorrectionOptions {
   std::vector<RejectionRule> reject = {};
   std::optional<double> veto = std::nullopt;  ///< Drops a row that holds a ratio below this.
   double clamp = 20.0;
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
   Offsets offsets = std::nullopt;
   Group group = {};  ///< Over the positions of all its ranks.
 };
@@ -46,7 +46,7 @@ RLGUARD_API RolloutCorrection rollout_correction(const at::Tensor& log_probs,
 struct RolloutMetricsOptions {
   std::optional<double> veto = std::nullopt;  ///< Adds the two veto metrics.
   double clamp = 20.0;
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
   Offsets offsets = std::nullopt;
   Group group = {};  ///< Over the positions of all its ranks.
 };

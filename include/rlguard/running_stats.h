@@ -13,7 +13,7 @@ struct RunningStatsOptions {
 struct RunningNormalizeOptions {
   double eps = 1e-8;
   std::optional<double> clip = std::nullopt;  ///< Bounds the result to +-clip.
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
 };
 
 /// Population mean and variance of a stream, for each element of `shape`. No bad value enters them.

@@ -7,7 +7,7 @@
 namespace rlguard {
 
 struct ScreenOptions {
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
   Offsets offsets = std::nullopt;
 };
 

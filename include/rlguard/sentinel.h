@@ -47,8 +47,9 @@ struct SentinelOptions {
                                            1e5};  ///< The same for the jump test of "npu_norm".
   int64_t window = 4096;                          ///< The nonzero gradients that "shape" remembers.
   std::optional<int64_t> warmup = std::nullopt;   ///< Those that a rule sees before it judges.
-  int64_t patience = 8;  ///< The finite faults after which a change becomes the baseline.
-  Group group = {};      ///< All its ranks get the same verdict.
+  int64_t patience =
+      8;             ///< The faults after which a change is the baseline, or garbage stops the run.
+  Group group = {};  ///< All its ranks get the same verdict.
   Reporter reporter = {};
 };
 
@@ -63,7 +64,8 @@ class RLGUARD_API Sentinel {
 
   /// Judges this step's gradients; call it before clipping them. With a `loss_scale`, which is what
   /// they are multiplied by, an overflow skips the step without an alarm. It waits for the device
-  /// only in the modes that raise FaultError.
+  /// only in the modes "raise" and "debug". In any mode but "off", garbage at every step throws
+  /// FaultError.
   Verdict check(const NumberOrTensor& loss_scale = {});
   /// The same for gradients that are kept elsewhere: one for each parameter, undefined if it has
   /// none.

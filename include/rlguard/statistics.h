@@ -7,7 +7,7 @@ namespace rlguard {
 struct StatsOptions {
   std::optional<int64_t> dim = std::nullopt;  ///< `std::nullopt`: over all positions.
   double correction = 1;
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
   Offsets offsets = std::nullopt;
   Group group = {};  ///< Over the positions of all its ranks.
 };
@@ -31,7 +31,7 @@ RLGUARD_API Stats masked_stats(const at::Tensor& x, const Mask& mask = {},
 
 struct MeanOptions {
   std::optional<int64_t> dim = std::nullopt;  ///< `std::nullopt`: over all positions.
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
   Offsets offsets = std::nullopt;
   Group group = {};  ///< Over the positions of all its ranks.
 };
@@ -41,7 +41,7 @@ RLGUARD_API Reduced masked_mean(const at::Tensor& x, const Mask& mask = {},
                                 const MeanOptions& options = {});
 
 struct PearsonOptions {
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
   Group group = {};  ///< Over the positions of all its ranks.
 };
 

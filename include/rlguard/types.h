@@ -15,8 +15,8 @@
 
 namespace rlguard {
 
-/// Bool, integer or floating; nonzero keeps. It has as many dimensions as the data, and those of
-/// size 1 broadcast. `{}` or an undefined tensor keeps everything.
+/// Bool, or else 0 to drop and a positive whole number to keep. It has as many dimensions as the
+/// data, and those of size 1 broadcast. `{}` or an undefined tensor keeps everything.
 using Mask = std::optional<at::Tensor>;
 
 /// Packs rows of different lengths: the data is then flat, and row r is positions `offsets[r]` to
@@ -30,6 +30,9 @@ class NumberOrTensor {
   NumberOrTensor(std::nullopt_t /*none*/) {}
   NumberOrTensor(double number) : value_(number) {}
   NumberOrTensor(at::Tensor tensor) : value_(std::move(tensor)) {}
+  NumberOrTensor(const std::optional<at::Tensor>& tensor) {
+    if (tensor) value_ = *tensor;
+  }
 
   std::optional<double> number() const { return get<double>(); }
   std::optional<at::Tensor> tensor() const { return get<at::Tensor>(); }
@@ -73,9 +76,10 @@ class NamedTensors {
   std::vector<Item> items_;
 };
 
-/// The options of an operation that has only the policy: "skip", "skip_row", "propagate", "raise".
+/// The options of an operation that has only the policy: "guard", "skip", "skip_row", "propagate",
+/// "raise".
 struct GuardOptions {
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
 };
 
 /// A value per position.

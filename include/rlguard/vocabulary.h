@@ -22,7 +22,7 @@ struct TokenLogProbsOptions {
   bool entropy = true;
   /// Backward writes the gradient over the logits.
   bool inplace_backward = false;
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
   /// Each of its ranks holds a part of every row's logits, and all get the whole row's results.
   Group group = {};
   /// This rank's first token and the size of the vocabulary. By default the parts are equal.
@@ -41,7 +41,7 @@ struct LinearTokenLogProbsOptions {
   bool entropy = true;
   /// The rows whose logits exist at one time; by default, 2^26 logits' worth.
   std::optional<int64_t> chunk_size = std::nullopt;
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
 };
 
 /// The same for the logits `hidden @ weight.T + bias`, which never exist all at once.
@@ -72,7 +72,7 @@ struct SampleOptions {
   NumberOrTensor min_p = std::nullopt;
   std::optional<at::Generator> generator = std::nullopt;
   int64_t fallback_token = 0;  ///< For a row that is not valid.
-  std::string on_nonfinite = "skip";
+  std::string on_nonfinite = "guard";
 };
 
 /// Draws a token from each row.

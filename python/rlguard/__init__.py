@@ -4,6 +4,7 @@ from rlguard._advantages import discounted_returns, gae, vtrace
 from rlguard._build import cmake_prefix_path, include_paths, library_paths
 from rlguard._build import description as _description
 from rlguard._densities import log1mexp, tanh_normal_log_prob
+from rlguard._faults import FaultWarning, report_faults, reset_faults, set_max_bad_calls
 from rlguard._gradients import clip_grad_norm_, scan_tensors
 from rlguard._health import Health
 from rlguard._hooks import Watch
@@ -11,7 +12,7 @@ from rlguard._library import FaultError, NonFiniteError
 from rlguard._log_ratio import masked_log_ratio
 from rlguard._losses import aggregate, kl_estimate, policy_loss, value_loss
 from rlguard._metrics import to_numbers
-from rlguard._monitor import FaultWarning, Monitor
+from rlguard._monitor import Monitor
 from rlguard._normalize import group_normalize, l2_normalize, normc_, whiten
 from rlguard._ranks import Means, global_denominator, merge_across
 from rlguard._results import (
@@ -91,11 +92,14 @@ __all__ = [
     "normc_",
     "pearson",
     "policy_loss",
+    "report_faults",
+    "reset_faults",
     "rollout_correction",
     "rollout_metrics",
     "sample",
     "scan_tensors",
     "screen",
+    "set_max_bad_calls",
     "tanh_normal_log_prob",
     "to_numbers",
     "token_log_probs",

@@ -5,10 +5,12 @@ from __future__ import annotations
 import argparse
 import platform
 import sys
+import warnings
 
 import torch
 
 from rlguard import _build
+from rlguard._faults import FaultWarning
 from rlguard._known_answers import CHECKS, mismatch
 from rlguard._library import ops
 
@@ -40,7 +42,9 @@ def main(arguments: list[str] | None = None) -> int:
     parser.parse_args(arguments)
     print(f"rlguard in {_build.LIBRARY}, on torch {torch.__version__}")
     print("built with", "; ".join(f"{k}: {v or 'none'}" for k, v in _build.description().items()))
-    passed = [_check(device, about) for device, about in _devices()]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FaultWarning)  # The checks plant bad values.
+        passed = [_check(device, about) for device, about in _devices()]
     print("ok" if all(passed) else "FAILED: this node computes wrong answers, or cannot compute")
     return 0 if all(passed) else 1
 

@@ -7,12 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from rlguard._health import Health
-from rlguard._library import ops
+from rlguard._library import as_tensor, ops
 from rlguard._packing import call_packed
 from rlguard._results import Advantages, OnNonfinite
 
 
 def _advantages(op: Any, *args: Tensor | None, **options: Any) -> Advantages:
+    options["bootstrap"] = as_tensor(options["bootstrap"], args[0])
     value, returns, valid, health = call_packed(op, (0, 1, 2), *args, **options)
     return Advantages(value, returns, valid, Health(health))
 
@@ -27,15 +28,16 @@ def gae(
     done: Tensor | None = None,
     terminated: Tensor | None = None,
     next_values: Tensor | None = None,
-    bootstrap: Tensor | None = None,
+    bootstrap: Tensor | float | None = None,
     dim: int = -1,
-    on_nonfinite: OnNonfinite = "skip_row",
+    on_nonfinite: OnNonfinite = "guard",
     offsets: Tensor | None = None,
 ) -> Advantages:
     """Generalised advantage estimation, not whitened. ``dim=0`` takes time-major data.
 
     A step that is ``done`` but not ``terminated`` is a time limit, and needs ``next_values``.
-    ``bootstrap`` is the value after each row's last step.
+    ``bootstrap`` is the value after each row's last step. By default a bad value drops its
+    episode.
     """
     return _advantages(
         ops.gae.default,
@@ -60,9 +62,9 @@ def discounted_returns(
     *,
     gamma: float = 1.0,
     done: Tensor | None = None,
-    bootstrap: Tensor | None = None,
+    bootstrap: Tensor | float | None = None,
     dim: int = -1,
-    on_nonfinite: OnNonfinite = "skip_row",
+    on_nonfinite: OnNonfinite = "guard",
     offsets: Tensor | None = None,
 ) -> Advantages:
     """The discounted sum of the rewards from each step on, as both ``value`` and ``returns``."""
@@ -94,10 +96,10 @@ def vtrace(
     done: Tensor | None = None,
     terminated: Tensor | None = None,
     next_values: Tensor | None = None,
-    bootstrap: Tensor | None = None,
+    bootstrap: Tensor | float | None = None,
     dim: int = -1,
     clamp: float = 20.0,
-    on_nonfinite: OnNonfinite = "skip_row",
+    on_nonfinite: OnNonfinite = "guard",
     offsets: Tensor | None = None,
 ) -> Advantages:
     """V-trace: ``value`` is the policy-gradient advantage, and ``returns`` the value target."""

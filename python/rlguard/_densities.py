@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from rlguard._library import call, ops
+from rlguard._library import as_tensor, call, ops
 from rlguard._results import Guarded, OnNonfinite, guarded
 
 
@@ -12,7 +12,7 @@ def log1mexp(
     x: Tensor,
     mask: Tensor | None = None,
     *,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
 ) -> Guarded:
     """``log(1 - exp(x))`` for ``x < 0``. Differentiable."""
     return guarded(call(ops.log1mexp.default, x, mask, on_nonfinite=on_nonfinite))
@@ -20,12 +20,14 @@ def log1mexp(
 
 def tanh_normal_log_prob(
     u: Tensor,
-    loc: Tensor,
-    scale: Tensor,
+    loc: Tensor | float,
+    scale: Tensor | float,
     mask: Tensor | None = None,
     *,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
 ) -> Guarded:
     """The log-density of ``tanh(u)`` per element, for ``u`` from ``Normal(loc, scale)``."""
     op = ops.tanh_normal_log_prob.default
-    return guarded(call(op, u, loc, scale, mask, on_nonfinite=on_nonfinite))
+    return guarded(
+        call(op, u, as_tensor(loc, u), as_tensor(scale, u), mask, on_nonfinite=on_nonfinite)
+    )

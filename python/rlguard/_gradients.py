@@ -22,7 +22,7 @@ _CLIP = "clip_grad_norm_"
 
 
 def scan_tensors(
-    tensors: Parameters, *, on_nonfinite: Literal["skip", "raise"] = "skip"
+    tensors: Parameters, *, on_nonfinite: Literal["guard", "skip", "raise"] = "guard"
 ) -> TensorScan:
     """The peak, norm and nonfinite counts of each tensor, from one read. Dtypes may be mixed.
 
@@ -71,14 +71,15 @@ def clip_grad_norm_(
     parameters: Parameters,
     max_norm: float,
     *,
-    on_nonfinite: Literal["skip", "propagate", "raise"] = "skip",
+    on_nonfinite: Literal["guard", "skip", "propagate", "raise"] = "guard",
     group: ProcessGroup | None = None,
 ) -> Reduced:
     """Scales the gradients down to a joint norm of ``max_norm``, and gives the norm they had.
 
-    With a bad gradient the norm is NaN, nothing is changed, and the health names it; pass a module
-    or named parameters to see names. The norm of DTensors is that of the whole. Give ``group``
-    only where each of its ranks holds other parameters, or other parts of them.
+    With a bad gradient the norm is NaN, the health names it, and all gradients become 0 unless the
+    policy is ``"propagate"`` or ``"raise"``. Pass a module or named parameters to see names. The
+    norm of DTensors is that of the whole. Give ``group`` only where each of its ranks holds other
+    parameters, or other parts of them.
     """
     pairs = distinct(named(_CLIP, "parameters", parameters))
     if not pairs and isinstance(parameters, GeneratorType):

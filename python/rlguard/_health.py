@@ -86,7 +86,12 @@ class Health:
         return self if start == 0 else NotImplemented
 
     def __str__(self) -> str:
-        return "no values" if self.tensor.is_meta else str(ops._health_text.default(self.tensor))
+        try:
+            return (
+                "no values" if self.tensor.is_meta else str(ops._health_text.default(self.tensor))
+            )
+        except UnicodeDecodeError as altered:
+            return altered.object.decode(errors="replace")
 
     def __repr__(self) -> str:
         return f"Health({self})"

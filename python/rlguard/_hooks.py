@@ -47,6 +47,17 @@ def _watch_outputs(observe: Observe, name: str, _: nn.Module, __: Any, output: A
     _watch(observe, f"{name}grad_output", made)
 
 
+def _do_nothing(*_: object) -> None:
+    """Saved models name this function, so it must keep its name and place."""
+
+
+class _Hook(partial[Any]):
+    """A copy of a watched model, or one that was saved, is not watched."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (_do_nothing,)
+
+
 class Watch:
     """The hooks of :meth:`Sentinel.watch`. ``remove()``, or the end of a ``with``, ends them."""
 
@@ -55,8 +66,8 @@ class Watch:
         self._handles = []
         for name, layer in layers:
             prefix = f"{name}." if name else ""
-            before = partial(outside_graphs(_watch_inputs), observe, prefix)
-            after = partial(outside_graphs(_watch_outputs), observe, prefix)
+            before = _Hook(outside_graphs(_watch_inputs), observe, prefix)
+            after = _Hook(outside_graphs(_watch_outputs), observe, prefix)
             self._handles.append(layer.register_forward_pre_hook(before, with_kwargs=True))
             self._handles.append(layer.register_forward_hook(after))
 

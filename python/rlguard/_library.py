@@ -16,7 +16,7 @@ class NonFiniteError(FloatingPointError):
 
 
 class FaultError(NonFiniteError, RuntimeError):
-    """Raised by a :class:`Sentinel` or a :class:`Monitor` that stops a run."""
+    """Stops a run: raised by ``"guard"``, a :class:`Sentinel` or a :class:`Monitor`."""
 
 
 _build.load()
@@ -30,6 +30,7 @@ _PYTHON_TYPES: dict[str, tuple[type, str]] = {
     "bool": (bool, "a bool"),
     "List[Tensor]": (list, "a list of tensors"),
     "List[float]": (list, "a list of numbers"),
+    "List[int]": (list, "a list of integers"),
     "List[str]": (list, "a list of strings"),
     "str": (str, "a string"),
     "Generator": (torch.Generator, "a torch.Generator"),
@@ -79,6 +80,14 @@ def numbers_or_tensors(**options: Any) -> dict[str, Any]:
         f"{name}_tensor" if isinstance(value, torch.Tensor) else name: value
         for name, value in options.items()
     }
+
+
+def as_tensor(value: Any, data: Any) -> Any:
+    """A number becomes a 0-dim tensor that does not widen the result for ``data``."""
+    if not isinstance(value, int | float) or not isinstance(data, torch.Tensor):
+        return value
+    dtype = torch.float64 if data.dtype == torch.float64 else torch.float32
+    return torch.full((), value, dtype=dtype, device=data.device)
 
 
 def call(op: Any, *args: Any, **options: Any) -> Any:

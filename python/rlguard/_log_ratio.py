@@ -15,7 +15,7 @@ def masked_log_ratio(
     mask: Tensor | None = None,
     *,
     clamp: float | None = 20.0,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
     offsets: Tensor | None = None,
 ) -> Guarded:
     """``log_p - log_q`` within ``±clamp``, and 0 where not used. Differentiable in both."""

@@ -46,7 +46,7 @@ def policy_loss(
     clamp: float | None = 20.0,
     tau_pos: float = 1.0,
     tau_neg: float = 1.05,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
     offsets: Tensor | None = None,
 ) -> Loss:
     """A policy-gradient loss: PPO, GSPO, CISPO, SAPO, GMPO or REINFORCE.
@@ -86,7 +86,7 @@ def kl_estimate(
     reduction: str | None = None,
     denominator: float | Tensor | None = None,
     clamp: float = 20.0,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
     offsets: Tensor | None = None,
 ) -> Loss:
     """KL(policy || reference) by k1, abs, k2 or k3, also under verl's names."""
@@ -115,7 +115,7 @@ def value_loss(
     clip: float | None = 0.5,
     reduction: str | None = None,
     denominator: float | Tensor | None = None,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
     offsets: Tensor | None = None,
 ) -> Loss:
     """Half the larger squared error of the value and the clipped value."""
@@ -139,7 +139,7 @@ def aggregate(
     *,
     reduction: str | None = None,
     denominator: float | Tensor | None = None,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
     offsets: Tensor | None = None,
 ) -> Loss:
     """Reduces a per-token loss of your own."""

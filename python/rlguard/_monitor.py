@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import numbers
 import os
-import warnings
 from collections.abc import Mapping
-from functools import partial
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from rlguard import _shards
+from rlguard._faults import warn
 from rlguard._health import Health
 from rlguard._library import classes
 from rlguard._parameters import named
@@ -19,10 +18,6 @@ from rlguard._stateful import Stateful, check_types
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-
-class FaultWarning(RuntimeWarning):
-    """A :class:`Monitor` has met the first fault under some name."""
 
 
 class Monitor(Stateful):
@@ -74,7 +69,7 @@ class Monitor(Stateful):
     def step(self) -> dict[str, float]:
         """Ends the step, and gives counters such as ``"rlguard/<name>/bad"`` for a logger."""
         self._core.step()
-        self._pass_on_news(partial(warnings.warn, category=FaultWarning, stacklevel=3))
+        self._pass_on_news(warn)
         return self.counters
 
     @property

@@ -21,7 +21,7 @@ def l2_normalize(
     mask: Tensor | None = None,
     *,
     dim: int = -1,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
     offsets: Tensor | None = None,
 ) -> Guarded:
     """Unit vectors along ``dim``, in the dtype of ``x``. A zero vector gives 0."""
@@ -53,7 +53,7 @@ def whiten(
     eps: float = 1e-8,
     correction: float = 1,
     center: bool = True,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
     offsets: Tensor | None = None,
     group: ProcessGroup | None = None,
 ) -> Guarded:
@@ -83,7 +83,7 @@ def group_normalize(
     baseline: Literal["mean", "leave_one_out"] = "mean",
     scale: bool = True,
     eps: float = 1e-6,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
 ) -> Guarded:
     """GRPO advantages: ``(score - baseline) / (sample std + eps)`` in each group. No gradient.
 

@@ -44,21 +44,19 @@ class _Parcel:
 
     def __init__(self) -> None:
         self._tensors: list[Tensor] = []
-        self._items: list[tuple[int, int, float]] = []
+        self._items: list[tuple[int, int, float, str]] = []
 
     def _put(
-        self, kind: _Kind, tensors: list[Tensor], correction: float = 0
+        self, kind: _Kind, tensors: list[Tensor], correction: float = 0, names: str = ""
     ) -> Callable[[], list[Tensor]]:
         place = slice(len(self._tensors), len(self._tensors) + len(tensors))
         self._tensors += tensors
-        self._items.append((int(kind), len(tensors), correction))
+        self._items.append((int(kind), len(tensors), correction, names))
         return lambda: self._tensors[place]
 
     def exchange(self, group: str | None) -> None:
-        kinds, lengths, corrections = ([item[k] for item in self._items] for k in range(3))
-        self._tensors = call(
-            ops._ranks_merge.default, self._tensors, kinds, lengths, corrections, group
-        )
+        columns = ([item[k] for item in self._items] for k in range(4))
+        self._tensors = call(ops._ranks_merge.default, self._tensors, *columns, group)
 
     def add(self, item: Any) -> Callable[[], Any]:
         if isinstance(item, Tensor):
@@ -72,6 +70,7 @@ class _Parcel:
             merged = self._put(
                 _Kind.MEANS,
                 [torch.as_tensor(x) for x in (item.count, *map(item.metrics.get, names))],
+                names=" ".join(names),
             )
             return lambda: Means(dict(zip(names, merged()[1:], strict=True)), merged()[0])
         if isinstance(item, Loss):
@@ -109,7 +108,8 @@ def merge_across(*items: Any, group: ProcessGroup | None = None) -> tuple[Any, .
 
     Items are :class:`Health`, :class:`Stats`, :class:`RunningStats`, :class:`Means`, a
     :class:`Loss` (its metrics and health), or a tensor, which is summed. Every rank gives the same
-    kinds, shapes and metric names in the same order. ``group`` is the whole world by default.
+    kinds, shapes and metric names in the same order; to check that, it waits for the collective.
+    ``group`` is the whole world by default.
     """
     parcel = _Parcel()
     results = [parcel.add(item) for item in items]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlguard._health import Health
 
-OnNonfinite = Literal["skip", "skip_row", "propagate", "raise"]
+OnNonfinite = Literal["guard", "skip", "skip_row", "propagate", "raise"]
 
 
 @dataclass(frozen=True, eq=False)

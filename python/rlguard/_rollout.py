@@ -55,7 +55,7 @@ def rollout_correction(
     reject: Mapping[str, float | tuple[float, float]] | None = None,
     veto: float | None = None,
     clamp: float = 20.0,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
     offsets: Tensor | None = None,
     group: ProcessGroup | None = None,
 ) -> RolloutCorrection:
@@ -96,7 +96,7 @@ def rollout_metrics(
     *,
     veto: float | None = None,
     clamp: float = 20.0,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
     offsets: Tensor | None = None,
     group: ProcessGroup | None = None,
 ) -> RolloutMetrics:

@@ -11,6 +11,7 @@ from torch import Tensor
 from rlguard._health import Health
 from rlguard._library import call, ops
 from rlguard._results import Guarded, OnNonfinite, guarded
+from rlguard._stateful import check_types
 
 _FORMAT_VERSION = 1
 _STATE_KEYS = ("count", "mean", "var")
@@ -49,7 +50,7 @@ class RunningStats:
         x: Tensor,
         mask: Tensor | None = None,
         *,
-        on_nonfinite: Literal["skip", "skip_row", "raise"] = "skip",
+        on_nonfinite: Literal["guard", "skip", "skip_row", "raise"] = "guard",
     ) -> Health:
         """Adds a batch. If it raises, the state is as it was."""
         op = ops.running_stats_update.default
@@ -69,7 +70,7 @@ class RunningStats:
         *,
         eps: float = 1e-8,
         clip: float | None = None,
-        on_nonfinite: OnNonfinite = "skip",
+        on_nonfinite: OnNonfinite = "guard",
     ) -> Guarded:
         """``(x - mean) / sqrt(var + eps)`` within ``±clip``; ``x`` where nothing has been seen."""
         # Backward needs the state as it is now, and an update may come first.
@@ -90,6 +91,7 @@ class RunningStats:
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Refuses a damaged or mismatched state, and then changes nothing."""
+        check_types("RunningStats", Mapping, "a mapping", state=state)
         for key in ("version", *_STATE_KEYS):
             if not isinstance(state.get(key), Tensor):
                 raise ValueError(

@@ -16,7 +16,7 @@ def screen(
     tensors: Tensor | Sequence[Tensor],
     mask: Tensor | None = None,
     *,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
     offsets: Tensor | None = None,
 ) -> Screened:
     """The kept positions where each of up to 8 tensors is finite, to count before a collective."""

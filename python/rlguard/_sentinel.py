@@ -39,9 +39,10 @@ class Sentinel(Stateful):
     ``RLGUARD_SENTINEL``, or else ``"log"``. Reports go to the logger ``rlguard``.
 
     ``levels`` are the rule's thresholds of a warning and of a fault. After ``patience`` finite
-    faults a change may become the baseline. All ranks of ``group`` get the same verdict; for
-    DTensors it is by default the ranks that hold them. Given a module, it follows that module's
-    parameters when they are replaced, as by FSDP.
+    faults a change of scale becomes the baseline, and garbage raises :class:`FaultError` in any
+    mode. All ranks of ``group`` get the same verdict; for DTensors it is by default the ranks that
+    hold them. Given a module, it follows that module's parameters when they are replaced, as by
+    FSDP.
     """
 
     def __init__(
@@ -127,7 +128,7 @@ class Sentinel(Stateful):
 
         With a ``loss_scale``, which is what they are multiplied by, an overflow skips the step
         without an alarm. ``gradients`` stand in for each parameter's ``grad``. It waits for the
-        device only in the modes that raise :class:`FaultError`.
+        device only in the modes ``"raise"`` and ``"debug"``.
         """
         kinds = (numbers.Real, Tensor, type(None))
         check_types("Sentinel", kinds, "a number or a tensor", loss_scale=loss_scale)

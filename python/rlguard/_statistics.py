@@ -22,7 +22,7 @@ def masked_stats(
     *,
     dim: int | None = None,
     correction: float = 1,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
     offsets: Tensor | None = None,
     group: ProcessGroup | None = None,
 ) -> Stats:
@@ -46,7 +46,7 @@ def masked_mean(
     mask: Tensor | None = None,
     *,
     dim: int | None = None,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
     offsets: Tensor | None = None,
     group: ProcessGroup | None = None,
 ) -> Reduced:
@@ -70,7 +70,7 @@ def pearson(
     y: Tensor,
     mask: Tensor | None = None,
     *,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
     group: ProcessGroup | None = None,
 ) -> Reduced:
     """The correlation over all used positions; 0 if either side is constant. Differentiable."""

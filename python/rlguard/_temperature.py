@@ -16,7 +16,7 @@ def _overload(op: Any, temperature: float | Tensor) -> Any:
 
 
 def apply_temperature(
-    logits: Tensor, temperature: float | Tensor, *, on_nonfinite: OnNonfinite = "skip"
+    logits: Tensor, temperature: float | Tensor, *, on_nonfinite: OnNonfinite = "guard"
 ) -> Guarded:
     """``logits / temperature``, such that the softmax of every row is a distribution.
 
@@ -28,7 +28,7 @@ def apply_temperature(
 
 
 def apply_temperature_(
-    logits: Tensor, temperature: float | Tensor, *, on_nonfinite: OnNonfinite = "skip"
+    logits: Tensor, temperature: float | Tensor, *, on_nonfinite: OnNonfinite = "guard"
 ) -> Guarded:
     """:func:`apply_temperature` in place: ``value`` is ``logits``."""
     op = _overload(ops.apply_temperature_, temperature)

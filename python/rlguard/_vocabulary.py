@@ -38,7 +38,7 @@ def token_log_probs(
     ignore_index: int = -100,
     entropy: bool = True,
     inplace_backward: bool = False,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
     group: ProcessGroup | None = None,
     shard: tuple[int, int] | None = None,
 ) -> TokenLogProbs:
@@ -77,7 +77,7 @@ def linear_token_log_probs(
     ignore_index: int = -100,
     entropy: bool = True,
     chunk_size: int | None = None,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
 ) -> TokenLogProbs:
     """:func:`token_log_probs` of ``hidden @ weight.T + bias``, ``chunk_size`` rows at a time."""
     overloads = ops.linear_token_log_probs
@@ -106,7 +106,7 @@ def categorical_kl(
     q_logits: Tensor,
     mask: Tensor | None = None,
     *,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
 ) -> Guarded:
     """KL(p || q) for each row. Differentiable in both, any number of times."""
     return _divergence(
@@ -119,7 +119,7 @@ def categorical_js(
     q_logits: Tensor,
     mask: Tensor | None = None,
     *,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
 ) -> Guarded:
     """The Jensen-Shannon divergence for each row. Differentiable in both, any number of times."""
     return _divergence(
@@ -136,7 +136,7 @@ def sample(
     min_p: float | Tensor | None = None,
     generator: torch.Generator | None = None,
     fallback_token: int = 0,
-    on_nonfinite: OnNonfinite = "skip",
+    on_nonfinite: OnNonfinite = "guard",
 ) -> Sampled:
     """Draws a token from each row. Each of the first four settings may hold a value per row.
 

@@ -2,10 +2,13 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include "ops/faults.h"
+
 namespace rlguard::api {
 
 std::vector<at::Tensor> call(const char* name, const char* overload,
                              std::vector<c10::IValue> arguments) {
+  const ops::CppCaller caller;
   const std::string qualified = std::string("rlguard::") + name;
   c10::Dispatcher::singleton().findSchemaOrThrow(qualified.c_str(), overload).callBoxed(arguments);
   std::vector<at::Tensor> results;

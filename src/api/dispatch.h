@@ -22,6 +22,13 @@ inline c10::IValue optional(const std::optional<at::Tensor>& tensor) {
   return tensor.has_value() && tensor->defined() ? c10::IValue(*tensor) : c10::IValue();
 }
 
+/// A number becomes a 0-dim tensor that does not widen the result for `data`.
+inline c10::IValue as_tensor(const NumberOrTensor& value, const at::Tensor& data) {
+  const std::optional<double> number = value.number();
+  if (!number || !data.defined()) return optional(value.tensor());
+  return data.new_full({}, *number, data.scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
+}
+
 inline Guarded guarded(const std::vector<at::Tensor>& results) {
   return {results[0], results[1], Health(results[2])};
 }

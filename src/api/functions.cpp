@@ -2,6 +2,7 @@
 #include <ATen/ops/stack.h>
 
 #include "api/dispatch.h"
+#include "ops/tensor_list.h"
 #include "rlguard/rlguard.h"
 
 namespace rlguard {
@@ -37,7 +38,7 @@ std::map<std::string, double> to_numbers(const Metrics& metrics) {
   for (const auto& [name, value] : metrics) {
     TORCH_CHECK_VALUE(value.dim() == 0, "to_numbers: ", name,
                       " must be a 0-dim tensor, but got shape ", value.sizes());
-    values.push_back(value.detach());
+    values.push_back(value.detach().to(ops::widest_dtype(value.device())));
   }
   const at::Tensor host = at::stack(values).cpu().to(at::kDouble);
   const double* next = host.const_data_ptr<double>();
@@ -117,10 +118,11 @@ Guarded log1mexp(const at::Tensor& x, const Mask& mask, const GuardOptions& opti
   return guarded(call("log1mexp", {x, optional(mask), options.on_nonfinite}));
 }
 
-Guarded tanh_normal_log_prob(const at::Tensor& u, const at::Tensor& loc, const at::Tensor& scale,
-                             const Mask& mask, const GuardOptions& options) {
-  return guarded(
-      call("tanh_normal_log_prob", {u, loc, scale, optional(mask), options.on_nonfinite}));
+Guarded tanh_normal_log_prob(const at::Tensor& u, const NumberOrTensor& loc,
+                             const NumberOrTensor& scale, const Mask& mask,
+                             const GuardOptions& options) {
+  return guarded(call("tanh_normal_log_prob", {u, api::as_tensor(loc, u), api::as_tensor(scale, u),
+                                               optional(mask), options.on_nonfinite}));
 }
 
 }  // namespace rlguard

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/zeros.h>
 
+#include "ops/flags.h"
 #include "ops/merging.h"
 
 namespace rlguard {
@@ -63,7 +64,10 @@ class Unpacker {
 
   void add_means(Metrics& metrics, const at::Tensor& count, at::Tensor* total) {
     MergeItem item{MergeItem::kMeans, {count}};
-    for (const auto& [name, value] : metrics) item.tensors.push_back(value);
+    for (const auto& [name, value] : metrics) {
+      item.tensors.push_back(value);
+      item.names += (item.names.empty() ? "" : " ") + name;
+    }
     add(std::move(item), [&metrics, total](const auto& merged) {
       if (total != nullptr) *total = merged[0];
       size_t k = 0;
@@ -101,6 +105,10 @@ at::Tensor global_denominator(const std::vector<at::Tensor>& masks, const Group&
                     " masks, but got ", options.offsets.size());
   at::Tensor count = at::zeros({}, at::kLong);
   for (size_t k = 0; k < masks.size(); ++k) {
+    ops::check_type("global_denominator", "masks", ops::Kinds::kNumeric, masks[k]);
+    // On a device, the loss that is given this mask reports it.
+    if (masks[k].is_cpu())
+      ops::refuse_non_flags("global_denominator", masks[k], kernels::Culprit::kMask);
     const at::Tensor kept = masks[k].ne(0);
     const Offsets offsets = options.offsets.empty() ? Offsets() : options.offsets[k];
     count = (counts_rows ? masked_stats(kept, kept, {.dim = -1, .offsets = offsets}).count : kept)

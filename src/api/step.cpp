@@ -73,29 +73,30 @@ Loss aggregate(const at::Tensor& x, const Mask& mask, const AggregateOptions& op
 
 Advantages gae(const at::Tensor& rewards, const at::Tensor& values, const Mask& mask,
                const GaeOptions& options) {
-  return advantages_of(call("gae", {rewards, values, optional(mask), options.gamma, options.lam,
-                                    optional(options.done), optional(options.terminated),
-                                    optional(options.next_values), optional(options.bootstrap),
-                                    options.dim, options.on_nonfinite, optional(options.offsets)}));
+  return advantages_of(
+      call("gae", {rewards, values, optional(mask), options.gamma, options.lam,
+                   optional(options.done), optional(options.terminated),
+                   optional(options.next_values), api::as_tensor(options.bootstrap, rewards),
+                   options.dim, options.on_nonfinite, optional(options.offsets)}));
 }
 
 Advantages discounted_returns(const at::Tensor& rewards, const Mask& mask,
                               const ReturnsOptions& options) {
-  return advantages_of(call(
-      "discounted_returns",
-      {rewards, optional(mask), options.gamma, optional(options.done), optional(options.bootstrap),
-       options.dim, options.on_nonfinite, optional(options.offsets)}));
+  return advantages_of(
+      call("discounted_returns", {rewards, optional(mask), options.gamma, optional(options.done),
+                                  api::as_tensor(options.bootstrap, rewards), options.dim,
+                                  options.on_nonfinite, optional(options.offsets)}));
 }
 
 Advantages vtrace(const at::Tensor& rewards, const at::Tensor& values, const at::Tensor& log_probs,
                   const at::Tensor& behavior_log_probs, const Mask& mask,
                   const VtraceOptions& options) {
   return advantages_of(call(
-      "vtrace",
-      {rewards, values, log_probs, behavior_log_probs, optional(mask), options.gamma, options.lam,
-       options.rho_bar, options.c_bar, options.rho_pg_bar, optional(options.done),
-       optional(options.terminated), optional(options.next_values), optional(options.bootstrap),
-       options.dim, options.clamp, options.on_nonfinite, optional(options.offsets)}));
+      "vtrace", {rewards, values, log_probs, behavior_log_probs, optional(mask), options.gamma,
+                 options.lam, options.rho_bar, options.c_bar, options.rho_pg_bar,
+                 optional(options.done), optional(options.terminated),
+                 optional(options.next_values), api::as_tensor(options.bootstrap, rewards),
+                 options.dim, options.clamp, options.on_nonfinite, optional(options.offsets)}));
 }
 
 RolloutCorrection rollout_correction(const at::Tensor& log_probs,

@@ -91,7 +91,13 @@ void bind_sentinel(torch::Library& library) {
       .def("mode", [](Self<Sentinel> self) { return self->object.value().mode(); })
       .def("join", [](Self<Sentinel> self,
                       const Name& group) { self->object.value().join(Group::named(group)); })
-      .def("flush", [](Self<Sentinel> self) { self->object.value().flush(); })
+      .def("flush",
+           [](Self<Sentinel> self) {
+             self->catching([&] {
+               self->object.value().flush();
+               return true;
+             });
+           })
       .def("observe",
            [](Self<Sentinel> self, const Texts& names, const Tensors& gradients) {
              self->object.value().observe(zipped(names, gradients));
@@ -158,7 +164,7 @@ struct Replay : torch::CustomClassHolder {
 
   static monitor::Readings columns(const at::Tensor& readings) {
     const Tensors all = readings.unbind(1);
-    return {all.at(0), all.at(1), all.at(2), all.at(3)};
+    return {all.at(0), all.at(1), all.at(2), all.at(3), all.at(4)};
   }
 };
 
@@ -173,9 +179,9 @@ void bind_replay(torch::Library& library) {
       .def("advance", [](Self self, const at::Tensor& readings, const at::Tensor& sites,
                          const at::Tensor& level) {
         const monitor::Readings now = Replay::columns(readings);
+        const monitor::Assessment found = self->history.assess(now, sites);
         self->history.advance(
-            now, sites,
-            {level, now.peak.gt(0).any(), self->history.assess(now, sites).misshapen.any()});
+            now, sites, {level, now.peak.gt(0).any(), found.misshapen.any(), found.garbled.any()});
       });
 }
 

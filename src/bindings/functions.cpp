@@ -1,9 +1,11 @@
 // Operators through which the Python package shares logic that runs no formula.
 #include <torch/library.h>
 
+#include "ops/faults.h"
 #include "ops/health.h"
 #include "ops/merging.h"
 #include "ops/metric_names.h"
+#include "rlguard/faults.h"
 #include "rlguard/ranks.h"
 
 namespace rlguard::bindings {
@@ -14,11 +16,12 @@ using Name = std::optional<std::string>;
 
 /// Item k is the next `lengths[k]` tensors.
 Tensors merge_flat(at::TensorList tensors, at::IntArrayRef kinds, at::IntArrayRef lengths,
-                   at::ArrayRef<double> corrections, const Name& group) {
+                   at::ArrayRef<double> corrections, const std::vector<std::string>& names,
+                   const Name& group) {
   std::vector<ops::MergeItem> items;
   for (size_t k = 0; k < kinds.size(); ++k) {
     items.push_back({static_cast<ops::MergeItem::Kind>(kinds[k]),
-                     tensors.slice(0, lengths.at(k)).vec(), corrections.at(k)});
+                     tensors.slice(0, lengths.at(k)).vec(), corrections.at(k), names.at(k)});
     tensors = tensors.slice(lengths[k]);
   }
   ops::merge_across(items, Group::named(group));
@@ -34,10 +37,14 @@ TORCH_LIBRARY_FRAGMENT(rlguard, library) {
   library.def("_health_add(Tensor earlier, Tensor later) -> Tensor", ops::add_healths);
   library.def("_health_text(Tensor record) -> str",
               [](const at::Tensor& record) { return Health(record).str(); });
+  library.def("_faults_set_max(int calls) -> int", set_max_bad_calls);
+  library.def("_faults_report() -> ()", ops::report_arrived_faults);
+  library.def("_faults_reset() -> ()", reset_faults);
   library.def("_metric_names(str operation) -> str[]",
               [](const std::string& operation) { return ops::metric_names(operation); });
   library.def(
-      "_ranks_merge(Tensor[] tensors, int[] kinds, int[] lengths, float[] corrections, str? group) "
+      "_ranks_merge(Tensor[] tensors, int[] kinds, int[] lengths, float[] corrections, str[] "
+      "names, str? group) "
       "-> Tensor[]",
       merge_flat);
   library.def(

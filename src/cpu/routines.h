@@ -68,7 +68,8 @@ HWY_INLINE int good_steps(const Tile<T>& tile, int origin, int first_step, int s
     const auto inputs = math::from_fields<math::Array<Lanes<T>, F::kInputs>>([&](int k) HWY_ATTR {
       return Lanes<T>::load(tile.input(k, origin + (first_step + step) * tile.pitch));
     });
-    if (any(math::is_nan(math::fault_probe<F, Lanes<T>>(inputs)))) return step & -2;
+    if (any(math::is_nan(math::fault_probe<F, Lanes<T>>(inputs, Lanes<T>(tile.stand_in)))))
+      return step & -2;
   }
   return steps;
 }

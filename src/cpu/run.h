@@ -93,6 +93,7 @@ class Run {
         end_(steps * pitch_),
         advance_(tile.across ? 2 : 2 * kLanes<T>),
         poison_(poison),
+        stand_in_(tile.stand_in),
         counts_{V(kHopeful ? steps : 0), V(kHopeful ? steps : 0), V(0), V(0)} {
     const int begin = origin + first_step * tile.pitch;
     keep_ = tile.keep + begin;
@@ -188,12 +189,12 @@ class Run {
 
  private:
   /// Not finite if an input is bad. That it can also overflow only costs time.
-  HWY_INLINE static V sum_of_checked_inputs(const Position& at) {
+  HWY_INLINE V sum_of_checked_inputs(const Position& at) const {
     V sum(-0.0);  // The compiler drops an addition to this zero.
     math::repeat<F::kInputs>([&](int k) HWY_ATTR {
       if (F::domain(k) == math::Domain::kUnchecked) return;
       sum = sum + (F::domain(k) == math::Domain::kFinite
-                       ? at[k]
+                       ? math::screened<F, V>(k, at[k], stand_in_)
                        : only(!math::in_domain(F::domain(k), at[k]), V(math::kNan)));
     });
     return sum;
@@ -204,7 +205,7 @@ class Run {
     V probe(0);
     walk([&](const Position& at) HWY_ATTR {
       if constexpr (kHasGap) {
-        const V gap = at[0] - at[1];
+        const V gap = at[0] - math::screened<F, V>(1, at[1], stand_in_);
         widest_gap_ = raised_magnitude(raised_magnitude(widest_gap_, gap.first), gap.second);
       } else {
         at.add_unmasked(probe, sum_of_checked_inputs(at));
@@ -244,7 +245,7 @@ class Run {
       const Position at(*this, i, V(0));
       if (F::kAdds) prefetch(i);
       const Mask keep{load_keep<T>(keep_ + i), load_keep<T>(keep_ + i + pitch_)};
-      const Mask good = math::fault_probe<F, V>(at) == V(0);
+      const Mask good = math::fault_probe<F, V>(at, stand_in_) == V(0);
       const V kept = math::one_if<V>(keep);
       at.add_unmasked(counts_.kept, kept);
       at.add_unmasked(counts_.used, only(good, kept));
@@ -287,7 +288,7 @@ class Run {
   uintptr_t mask_source_;
   int64_t mask_size_;
   int64_t pitch_, end_;
-  V advance_, poison_;
+  V advance_, poison_, stand_in_;
   math::Place<V> first_;
   math::Counts<V> counts_;
   Half widest_gap_{0.0};

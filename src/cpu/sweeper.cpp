@@ -161,6 +161,7 @@ void Sweeper<T>::visit(Pass pass, const Window& window, Tile<T>& tile, Columns r
 template <class T>
 auto Sweeper<T>::load(Pass pass, const Window& window, Tile<T>& tile, const Orders<T>& orders)
     -> Window {
+  tile.stand_in = static_cast<T>(launch_.stand_in);
   tile.keep = read_keep(window, pass, tile.slot, orders);
   const Operand& mask = launch_.mask;
   const bool fetches_mask =
@@ -377,7 +378,8 @@ void Sweeper<T>::report_faults(const Window& window, const Tile<T>& tile, const 
     int i = line;
     while (i < line + window.count && (tile.keep[i] == 0 || buffers_.used[i] != 0)) ++i;
     for (int k = 0; i < line + window.count && k < work_.formula.inputs; ++k) {
-      const T value = *tile.input(k, i);
+      T value = *tile.input(k, i);
+      if (k == work_.formula.behavior_input) value = math::without_stand_in(value, tile.stand_in);
       if (math::in_domain(work_.formula.domains[k], value)) continue;
       tally_.blame(index_of(number, i - line), k, static_cast<int>(math::fault_of(value)));
     }

@@ -23,6 +23,7 @@ constexpr Routines<T> routines_of() {
                        F::kAdds,
                        F::kRecurs,
                        {},
+                       F::kBehaviorInput,
                        S::passes,
                        S::prepare,
                        S::visit,

@@ -131,6 +131,7 @@ struct Tile {
   /// For each stash, what `recur` hands to the run before; +inf until a row has begun.
   T (*carries)[kSlotStride];
   T* outputs[kernels::kMaxOutputs];
+  T stand_in;
   const uint8_t* keep;
   int first_hole;  ///< In `keep`.
   /// Where the memory of each input and output goes on, to be fetched while a run computes.
@@ -166,6 +167,7 @@ struct Routines {
   int inputs, outputs, row_inputs, row_outputs, row_fields, pool_fields, plan_fields;
   bool adds, recurs;
   math::Domain domains[kernels::kMaxInputs];
+  int behavior_input;
   kernels::Passes (*passes)(const Launch&);
 
   void (*prepare)(const Launch&, Panel<T>&, int rows);

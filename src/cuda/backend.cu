@@ -40,7 +40,9 @@ const kernels::Backend* kernels::cuda_backend() {
                                     .rescale = cuda::rescale,
                                     .on_host = false,
                                     .summarize = cuda::summarize,
-                                    .upload = cuda::upload};
+                                    .upload = cuda::upload,
+                                    .map_memory = cuda::map_memory,
+                                    .note = cuda::note};
   return &kBackend;
 }
 

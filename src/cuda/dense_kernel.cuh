@@ -3,7 +3,7 @@
 // over positions has the registers to itself and holds no float64.
 #pragma once
 
-#include "cuda/dense.cuh"
+#include "cuda/dense_run.cuh"
 #include "cuda/rows.cuh"
 #include "cuda/run.cuh"
 
@@ -121,6 +121,7 @@ __device__ __forceinline__ void dense_pass(const Task<F, float>& task, bool firs
   // With copies, the compiler works out their constants once, outside the loop.
   const typename F::Params params = task.params;
   const math::PlanOf<F, float> plan = state.orders.plan;
+  const auto stand_in = static_cast<float>(task.launch.stand_in);
   const auto sweep = static_cast<int>(task.teams.sweep);
   math::RowRecord<F, float> recent;
 
@@ -156,7 +157,7 @@ __device__ __forceinline__ void dense_pass(const Task<F, float>& task, bool firs
         if (maps) write_padding<F>(lines, slots);
         continue;
       }
-      inputs.load(lines);
+      inputs.load(lines, stand_in);
       if (kHasWholeRuns<F> && inputs.used == Own::kAll) {
         work_on(DenseRun<F, kWidth, kHasWholeRuns<F>>(inputs, start, state.orders.poison));
       } else {
@@ -224,13 +225,14 @@ __device__ __noinline__ void end_dense_block(const Task<F, float>& task, const W
   end_block(task);
 }
 
-#ifndef RG_MIN_BLOCKS
-#define RG_MIN_BLOCKS 3
-#endif
+/// On each SM. Three leave a thread 80 registers, with which these two would spill in their loops.
+template <class F>
+inline constexpr int kResidentBlocks =
+    std::is_same_v<F, math::Stats> || std::is_same_v<F, math::Temperature> ? 2 : 3;
 
 /// kWidth is 4 if all operands are float32, and 8 if some are half precision.
 template <class F, int kWidth>
-__global__ void __launch_bounds__(kBlock, RG_MIN_BLOCKS)
+__global__ void __launch_bounds__(kBlock, kResidentBlocks<F>)
     dense_kernel(const __grid_constant__ Task<F, float> task) {
   __shared__ WarpState<F> states[kWarps];
   __shared__ SharedTally tally;
@@ -256,9 +258,6 @@ template <int kWidth>
 AnyKernel find_dense_kernel(int formula) {
   static const auto kKernels = kernels::Catalog::table([]<class F>(std::type_identity<F>) {
     AnyKernel kernel = nullptr;
-#ifdef RG_FEW
-    if constexpr (std::is_same_v<F, math::TokenLogProbs> || std::is_same_v<F, math::TokenLogProbsGradient> || std::is_same_v<F, math::Temperature> || (kWidth == 4 && (std::is_same_v<F, math::Stats> || std::is_same_v<F, math::TokenLoss<math::Ppo>> || std::is_same_v<F, math::TokenLossGradient<math::Ppo>>)))
-#endif
     if constexpr (kHasDenseKernel<F>) kernel = reinterpret_cast<AnyKernel>(dense_kernel<F, kWidth>);
     return kernel;
   });

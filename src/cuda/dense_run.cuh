@@ -2,28 +2,14 @@
 // each that says whether it is used.
 #pragma once
 
+#include "cuda/dense.h"
 #include "cuda/dense_memory.cuh"
 
 namespace rlguard::cuda {
 
-/// About 128 bytes of float32 in flight for each thread, and few merges for each value.
 template <class F>
-inline constexpr int kDenseRun = F::kInputs == 1   ? 32
-                                 : F::kInputs == 2 ? 16
-                                                   : 8;
-
-/// The order of a row's operands.
-template <class F>
-struct DenseLines {
-  static constexpr int kMask = F::kInputs, kOutputs = kMask + 1, kValid = kOutputs + F::kOutputs;
-  static constexpr int kCount = kValid + 1;
-
-  DenseLine of[kCount];
-
-  RLGUARD_INLINE static const Operand& operand(const kernels::Launch& launch, int k) {
-    if (k < kMask) return launch.inputs[k];
-    return k == kMask ? launch.mask : k < kValid ? launch.outputs[k - kOutputs] : launch.valid;
-  }
+struct DenseLines : DenseOperands<F> {
+  DenseLine of[DenseOperands<F>::kCount];
 };
 
 /// A thread's values of each input, and which of them count.
@@ -36,12 +22,13 @@ struct DenseInputs {
   unsigned kept, used;
   float of[F::kInputs][kLength];
 
-  __device__ __forceinline__ void load(const DenseLines<F>& lines) {
+  __device__ __forceinline__ void load(const DenseLines<F>& lines, float stand_in) {
     math::repeat<F::kInputs>([&](int k) { slots.load(lines.of[k], of[k]); });
     math::repeat<F::kInputs>([&](int k) { slots.widen(lines.of[k], of[k]); });
     const auto probe = [&](int i) {
       return math::fault_probe<F, float>(
-          math::from_fields<math::Array<float, F::kInputs>>([&](int k) { return of[k][i]; }));
+          math::from_fields<math::Array<float, F::kInputs>>([&](int k) { return of[k][i]; }),
+          stand_in);
     };
     used = kept;
     if constexpr (F::kInputs == 1) {

@@ -1,8 +1,9 @@
 // The sequence of kernels for a launch.
 #pragma once
 
-#include "cuda/dense.cuh"
+#include "cuda/dense.h"
 #include "cuda/enqueue.cuh"
+#include "cuda/flags.cuh"
 #include "cuda/kernels.cuh"
 #include "kernels/catalog.h"
 
@@ -20,7 +21,7 @@ Record* gather(kernels::Services& services, Record* records, int64_t count) {
 inline int merge_team_size(const kernels::Launch& launch, int64_t chunks) {
   const int64_t rows = std::max<int64_t>(launch.geometry.rows, 1);
   const int size = Teams::size_for(chunks * kRun / 2);
-  if (rows == 1 || (!launch.pooled && rows * chunks > tunable("RG_FOLD", 2 * kBlock))) return size;
+  if (rows == 1 || (!launch.pooled && rows * chunks > 2 * kBlock)) return size;
   const auto share =
       static_cast<int>(std::bit_floor<uint64_t>(std::max<int64_t>(kBlock / rows, 1)));
   return std::min({size, share, kWarp});
@@ -39,15 +40,12 @@ void run_as(const kernels::Launch& launch, kernels::Services& services) {
   Teams teams = Teams::of(launch, may_split, F::kRecurs);
   int64_t most_blocks = kMaxBlocks;
   if constexpr (kHasDenseKernel<F> && std::is_same_v<T, float>) {
-    if (const int width = dense_width<F>(launch); width > 0 && tunable("RG_DENSE", 1)) {
+    if (const int width = dense_width<F>(launch); width > 0) {
       sweep = reinterpret_cast<Kernel>(
           (width == 4 ? dense_float_kernel : dense_half_kernel)(launch.formula));
       teams = Teams::dense(launch, may_split, kDenseRun<F>);
       // Otherwise each block leaves a record, or reads all offsets.
-      if (!launch.pooled && !launch.geometry.doubts_offsets)
-        most_blocks = INT32_MAX;
-      else
-        most_blocks = tunable("RG_POOLED", kMaxBlocks);
+      if (!launch.pooled && !launch.geometry.doubts_offsets) most_blocks = INT32_MAX;
     }
   }
   const bool split = (teams.chunks > 1 || launch.joins_rows()) && passes.settles;
@@ -60,8 +58,9 @@ void run_as(const kernels::Launch& launch, kernels::Services& services) {
   const int64_t finish_blocks = launch.pooled ? 1 : Teams::blocks_for(rows, task.merge_team_size);
   const bool scan_finishes = finishes && finish_blocks == 1 && launch.ranks == 0;
   const bool drops = launch.policy == math::Policy::kSkipRow;
+  const bool checks = launch.doubted_count > 0;
   task.pool_count = launch.pooled && !split ? static_cast<int>(sweep_blocks) : 0;
-  borrow(services, Room{task.progress, launch.health != nullptr || scan_finishes ? 1 : 0},
+  borrow(services, Room{task.progress, launch.health != nullptr || scan_finishes || checks ? 1 : 0},
          Room{task.chunks, split ? std::max<int64_t>(rows, 1) * teams.chunks : 0},
          Room{task.pools, launch.pooled ? task.pool_count + 1 : 0},
          Room{task.row_orders, maps_after && !launch.pooled ? std::max<int64_t>(rows, 1) : 0},
@@ -69,11 +68,12 @@ void run_as(const kernels::Launch& launch, kernels::Services& services) {
          Room{task.dropped, maps_after && launch.pooled && drops ? rows : 0});
 
   void* const stream = services.stream();
+  const bool scan_clears = task.progress != nullptr && sweep_blocks == 1 && !checks;
+  if (task.progress != nullptr && !scan_clears) enqueue_zeroing(task.progress, stream);
+  check_flags(launch, task.progress, stream);
   const auto next = [&](Kernel kernel, Stage stage, int64_t blocks, bool last) {
-    const bool clears = stage == Stage::kScan && task.progress != nullptr;
-    if (clears && blocks > 1) enqueue_zeroing(task.progress, stream);
     task.stage = stage;
-    task.clears = clears && blocks == 1;
+    task.clears = stage == Stage::kScan && scan_clears;
     task.finishes = stage == Stage::kScan && scan_finishes;
     task.closes = last && launch.health != nullptr;
     enqueue(kernel, {blocks}, stream, task);

@@ -38,8 +38,8 @@ void each_table(std::span<const Flat> all, int64_t most_sweeps, Use use) {
     int64_t bytes = 0;
     for (const Flat& tensor : tensors) bytes += tensor.count * kernels::size_of(tensor.dtype);
     Table table{.size = static_cast<int>(tensors.size()),
-                .sweeps = static_cast<int>(std::clamp<int64_t>(
-                    bytes / (tunable("RG_LIST", 2) * kMaxBlocks * kSweepBytes), 1, most_sweeps))};
+                .sweeps = static_cast<int>(
+                    std::clamp<int64_t>(bytes / (2 * kMaxBlocks * kSweepBytes), 1, most_sweeps))};
     for (int k = 0; k < table.size; ++k) {
       const Flat& tensor = tensors[k];
       const int64_t size = kernels::size_of(tensor.dtype);
@@ -199,7 +199,7 @@ __global__ void __launch_bounds__(kBlock, 3)
 }  // namespace
 
 void survey(const kernels::Survey& list, kernels::Services& services) {
-  each_table(list.tensors, tunable("RG_SWEEPS", 32), [&](const Table& table, size_t first) {
+  each_table(list.tensors, /*most_sweeps=*/32, [&](const Table& table, size_t first) {
     Magnitudes* parts = nullptr;
     borrow(services, Room{parts, table.blocks()});
     enqueue(survey_kernel, {table.blocks()}, services.stream(), table, parts);
@@ -212,7 +212,7 @@ void summarize(const kernels::Summary& summary, kernels::Services& services) {
 }
 
 void rescale(const kernels::Rescaling& list, kernels::Services& services) {
-  each_table(list.tensors, tunable("RG_RESCALE", 8), [&](const Table& table, size_t /*first*/) {
+  each_table(list.tensors, /*most_sweeps=*/8, [&](const Table& table, size_t /*first*/) {
     enqueue(rescale_kernel, {table.blocks()}, services.stream(), table, list.root);
   });
 }

@@ -36,10 +36,16 @@ struct SharedTally {
   }
 };
 
+__device__ __forceinline__ void note_fault(const kernels::FaultLogEntry& log,
+                                           const int64_t* health) {
+  log.note(health, [] { __threadfence_system(); });
+}
+
 /// Zeroed before a launch's first kernel.
 struct Progress {
   SharedTally tally;
   unsigned blocks_done;
+  unsigned has_bad_flags;
 
   /// True in the block that calls it last, which then sees all that the others wrote before. The
   /// whole block calls it. The count is 0 again for the next kernel.
@@ -53,6 +59,12 @@ struct Progress {
       if (last) __threadfence();
     }
     return __syncthreads_or(last ? 1 : 0) != 0;
+  }
+
+  /// One thread of the last block calls this.
+  __device__ __noinline__ void close(const kernels::Launch& launch) const {
+    kernels::write_health(launch, tally.read());
+    if (launch.fault_log.logs != nullptr) note_fault(launch.fault_log, launch.health);
   }
 };
 

@@ -32,23 +32,26 @@ __device__ __noinline__ inline bool has_bad_offsets(const kernels::Geometry& geo
   return found;
 }
 
-/// The first thing that a block does. Says whether the offsets are bad, so that nothing is kept.
+/// The first thing that a block does. Says whether the call is wrong, so that nothing is kept.
 template <class F, class T>
 __device__ __forceinline__ bool begin_block(const Task<F, T>& task) {
   if (task.clears && threadIdx.x == 0) *task.progress = {};
   const kernels::Geometry& geometry = task.launch.geometry;
   const bool scans = task.stage == Stage::kScan;
-  return geometry.doubts_offsets && (scans || task.stage == Stage::kMap) &&
-         has_bad_offsets(geometry, scans && blockIdx.x == 0 ? task.progress : nullptr);
+  const bool bad_offsets =
+      geometry.doubts_offsets && (scans || task.stage == Stage::kMap) &&
+      has_bad_offsets(geometry, scans && blockIdx.x == 0 ? task.progress : nullptr);
+  return bad_offsets || (task.launch.doubted_count > 0 && task.progress->has_bad_flags != 0);
 }
 
-/// A spare item gets a seat with nothing to do. In a `blank` batch, row 0 has every position.
+/// A spare item gets a seat with nothing to do. In a `blank` packed batch, row 0 has every
+/// position.
 __device__ __noinline__ inline void take_seat(const kernels::Geometry& geometry, const Teams& teams,
                                               int64_t item, int member, bool blank, Seat& seat) {
   const bool real = item < geometry.rows * teams.chunks;
   const int64_t chunk = real && item >= geometry.rows ? item / geometry.rows : 0;
   const int64_t number = real ? item - chunk * geometry.rows : 0;
-  const kernels::Span span = real && !blank
+  const kernels::Span span = real && !(blank && geometry.offsets != nullptr)
                                  ? geometry.span(number)
                                  : kernels::Span{0, real && number == 0 ? geometry.length : 0};
   const int64_t length = teams.chunk_length(span.length);
@@ -98,9 +101,7 @@ __device__ __noinline__ void end_block(const Task<F, T>& task) {
     task.progress->tally.add(judge.tally());
     __syncthreads();
   }
-  if (task.closes && threadIdx.x == 0) {
-    kernels::write_health(task.launch, task.progress->tally.read());
-  }
+  if (task.closes && threadIdx.x == 0) task.progress->close(task.launch);
 }
 
 }  // namespace rlguard::cuda

@@ -16,8 +16,9 @@ __device__ __noinline__ void report_fault(const kernels::Launch& launch,
   for (int k = 0; k < F::kInputs; ++k) {
     const Operand& input = launch.inputs[k];
     if (!input.present()) continue;
-    const double value =
-        load_any<double>(line_of(input, row), input.dtype, {position, 1, geometry.order}).at[0];
+    const double value = math::screened<F, double>(
+        k, load_any<double>(line_of(input, row), input.dtype, {position, 1, geometry.order}).at[0],
+        launch.stand_in);
     if (math::in_domain(F::domain(k), value)) continue;
     const auto fault = static_cast<int>(math::fault_of(value));
     tally.count_faults(fault, 1);
@@ -100,7 +101,8 @@ class Run {
     });
     math::repeat<kLength>([&](int i) {
       const bool kept = keep[i / kPack].at[i % kPack];
-      const bool good = math::fault_probe<F, T>(Position(*this, i)) == 0;
+      const bool good =
+          math::fault_probe<F, T>(Position(*this, i), static_cast<T>(launch.stand_in)) == 0;
       counts_.kept += kept;
       counts_.used += kept && good;
       bad_ |= unsigned{kept && !good} << i;

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "cuda/enqueue.cuh"
+#include "cuda/progress.cuh"
 
 namespace rlguard::cuda {
 namespace {
@@ -36,6 +37,10 @@ size_t upload_some(char* to, const char* from, size_t bytes, void* stream) {
   return count;
 }
 
+__global__ void note_kernel(const kernels::FaultLogEntry log, const int64_t* health) {
+  if (threadIdx.x == 0) note_fault(log, health);
+}
+
 std::string advice_for(cudaError_t error) {
   if (error == cudaErrorInsufficientDriver || error == cudaErrorUnsupportedPtxVersion) {
     return ". It was built with CUDA " + std::to_string(CUDART_VERSION / 1000) + "." +
@@ -58,6 +63,22 @@ void check(cudaError_t error) {
   if (error == cudaSuccess) return;
   throw std::runtime_error(std::string("rlguard: cannot launch a CUDA kernel: ") +
                            cudaGetErrorString(error) + advice_for(error));
+}
+
+void* map_memory(size_t bytes) {
+  // The first call may come during a capture, which forbids this unless it is told otherwise.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  check(cudaThreadExchangeStreamCaptureMode(&mode));
+  void* memory = nullptr;
+  const cudaError_t error =
+      cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  check(error);
+  return memory;
+}
+
+void note(const kernels::FaultLogEntry& log, const int64_t* health, kernels::Services& services) {
+  enqueue(note_kernel, {1, kWarp}, services.stream(), log, health);
 }
 
 void upload(void* to, const void* from, size_t bytes, kernels::Services& services) {

@@ -3,16 +3,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "kernels/launch.h"
 
 namespace rlguard::cuda {
-
-inline int64_t tunable(const char* name, int64_t usual) {  // TUNING
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoll(text) : usual;
-}
 
 inline constexpr int kWarp = 32;
 inline constexpr int kBlock = 256;
@@ -21,6 +15,8 @@ inline constexpr int kWarps = kBlock / kWarp;
 inline constexpr int kRun = 8;
 /// Several waves on the largest devices, and few enough records for one block to merge.
 inline constexpr int64_t kMaxBlocks = 1024;
+/// About as many as an H100 has.
+inline constexpr int64_t kMultiprocessors = 132;
 
 RLGUARD_INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -47,15 +43,13 @@ struct Teams {
     const int64_t length = mean_length(geometry);
     // Where neighbouring rows are neighbours in memory, a thread for each is what coalesces. But a
     // row that recurs cannot be split, so that takes enough rows to fill the device.
-    const bool rows_are_adjacent =
-        strides.rows[0] == 1 && strides.step > 1 &&
-        geometry.row_sizes[0] >= (recurs ? tunable("RG_ADJ", 8192) : kWarp / 4);
+    const bool rows_are_adjacent = strides.rows[0] == 1 && strides.step > 1 &&
+                                   geometry.row_sizes[0] >= (recurs ? 8 * kMaxBlocks : kWarp / 4);
     const int size = geometry.offsets != nullptr ? std::max(size_for(length), kWarp)
                      : rows_are_adjacent         ? 1
                                                  : size_for(length);
     if (recurs) {
-      const bool few_long_rows =
-          size > 2 && length >= 2 * kBlock && rows < tunable("RG_RECUR", kMaxBlocks);
+      const bool few_long_rows = size > 2 && length >= 2 * kBlock && rows < kMaxBlocks;
       return {few_long_rows ? kBlock : size > 2 ? kWarp : 1, 1, 1};
     }
     // A chunk gives each thread at least two runs.
@@ -70,11 +64,9 @@ struct Teams {
   static Teams dense(const kernels::Launch& launch, bool may_split, int run) {
     const int64_t rows = launch.geometry.rows, length = mean_length(launch.geometry);
     const int64_t warp_runs = divide_up(length, int64_t{kWarp} * run);
-    const int64_t blocks =
-        launch.pooled ? tunable("RG_POOLED", kMaxBlocks) : tunable("RG_BLOCKS", 4 * kMaxBlocks);
+    const int64_t blocks = launch.pooled ? kMaxBlocks : 4 * kMaxBlocks;
     // Short chunks are worth their cost only while the device is far from full.
-    const int64_t least_runs =
-        std::clamp<int64_t>(rows * warp_runs / tunable("RG_FULL", 2048), 1, tunable("RG_LEAST", 8));
+    const int64_t least_runs = std::clamp<int64_t>(rows * warp_runs / (2 * kMaxBlocks), 1, 8);
     const int64_t warps =
         std::max<int64_t>(std::min(blocks * kWarps / rows, warp_runs / least_runs), 1);
     const int size =
@@ -109,7 +101,7 @@ struct Seat {
   int64_t begin, end;             ///< Of its team's chunk, in the row.
   int member, team_size;
   bool leads;  ///< It reports for the team.
-  bool blank;  ///< The offsets are bad, so nothing is kept.
+  bool blank;  ///< The call is wrong, so nothing is kept.
 };
 
 }  // namespace rlguard::cuda

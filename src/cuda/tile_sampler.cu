@@ -215,9 +215,7 @@ __global__ void __launch_bounds__(kLargestBlock)
   } else if (threadIdx.x == 0) {
     draw.write_planned();
   }
-  if (task.progress->is_last_block() && threadIdx.x == 0) {
-    kernels::write_health(task.launch, task.progress->tally.read());
-  }
+  if (task.progress->is_last_block() && threadIdx.x == 0) task.progress->close(task.launch);
 }
 
 template <class Stored>
@@ -229,7 +227,7 @@ void draw_as(const kernels::Launch& launch, kernels::Services& services) {
   borrow(services, Room{task.progress, 1}, Room{tiles, rows * count});
 
   constexpr int kAtOnce = kBlock / kTileLanes;
-  const int64_t wanted = std::clamp<int64_t>(tunable("RG_TILES", 4 * kMaxBlocks) / rows, 1, count);
+  const int64_t wanted = std::clamp<int64_t>(4 * kMaxBlocks / rows, 1, count);
   const auto span = static_cast<int>(divide_up(count, wanted * kAtOnce) * kAtOnce);
   const int64_t blocks_per_row = divide_up(count, span);
   void* const stream = services.stream();
@@ -238,7 +236,7 @@ void draw_as(const kernels::Launch& launch, kernels::Services& services) {
           static_cast<float>(task.params.largest), static_cast<unsigned>(blocks_per_row), span,
           tiles);
   // With few rows, each gets a multiprocessor to itself.
-  const bool large = rows <= tunable("RG_LARGE", 132) && count >= kBlock / 2;
+  const bool large = rows <= kMultiprocessors && count >= kBlock / 2;
   enqueue(tile_draw_kernel<Stored>, {rows, large ? kLargestBlock : kBlock}, stream, task, tiles);
 }
 

@@ -13,6 +13,7 @@ struct Launch;
 struct Survey;
 struct Rescaling;
 struct Summary;
+struct FaultLogEntry;
 
 /// What a kernel borrows from the framework that called it.
 class Services {
@@ -41,10 +42,13 @@ struct Backend {
   void (*survey)(const Survey&, Services&);
   void (*rescale)(const Rescaling&, Services&);
   bool on_host = true;
-  /// These two are null on the host, where ATen does as well.
+  /// The rest are null on the host, which needs none of them.
   void (*summarize)(const Summary&, Services&) = nullptr;
   /// Copies host memory to the device without waiting, in a way that a graph can replay.
   void (*upload)(void* to, const void* from, size_t bytes, Services&) = nullptr;
+  /// Host memory that kernels can write, for the life of the process.
+  void* (*map_memory)(size_t bytes) = nullptr;
+  void (*note)(const FaultLogEntry&, const int64_t* health, Services&) = nullptr;
 };
 
 /// One back end for each instruction set that this build has and this machine runs, best first.

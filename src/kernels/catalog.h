@@ -60,8 +60,9 @@ using Catalog =
                 math::Trace<false>, math::Trace<true>,                                         //
                 math::RolloutMetrics, math::CorrectionMetrics, math::CorrectionWeights,        //
                 math::Log1mexp<false>, math::Log1mexp<true>, math::TanhNormal<false>,
-                math::TanhNormal<true>,                                             //
-                math::TokenLogProbs, math::TokenLogProbsGradient, math::PlanDraws,  //
+                math::TanhNormal<true>,  //
+                math::TokenLogProbs, math::TokenLogProbsGradient, math::TokenTemperatureGradient,
+                math::PlanDraws,  //
                 math::Normalizers, math::Divergence, math::DivergenceGradient>;
 
 }  // namespace rlguard::kernels

@@ -26,8 +26,11 @@ struct Culprit {
   static constexpr int64_t kNone = INT64_MAX;
   static constexpr int64_t kPerArgument = 8;
   static constexpr int64_t kPerIndex = 16 * kPerArgument;
-  /// The argument that stands for a packed batch's offsets; those below it are in the Label.
-  static constexpr int kOffsets = 8;
+  /// The arguments of a wrong call, which masks out the batch; those below them are in the Label.
+  static constexpr int kOffsets = 8, kMask = 9, kDone = 10, kTerminated = 11, kTimeLimit = 12;
+  static constexpr int kArguments = 13;
+
+  RLGUARD_INLINE static int64_t argument_of(int64_t key) { return key % kPerIndex / kPerArgument; }
 
   /// `index` counts through the data in row-major order.
   RLGUARD_INLINE static int64_t key(int64_t index, int64_t argument, int64_t fault) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/dtype.h"
-#include "kernels/health_record.h"
+#include "kernels/fault_log.h"
 #include "rlguard/math/guard.h"
 
 namespace rlguard::kernels {
@@ -93,6 +93,8 @@ struct Geometry {
   }
 };
 
+struct DoubtedFlags;
+
 struct Launch {
   int formula;  ///< Its index in the Catalog.
   bool float64;
@@ -116,6 +118,14 @@ struct Launch {
   Operand row_kept;                          ///< Receives each row's count of kept positions.
   Operand row_used;                          ///< And of used ones.
   Operand pool_used;                         ///< Receives their sum.
+
+  double stand_in;  ///< math::kStandIn in the dtype of the formula's kBehaviorInput.
+
+  /// These three are for a back end that is not on the host. The flags are described in host
+  /// memory.
+  const DoubtedFlags* doubted;
+  int doubted_count;
+  FaultLogEntry fault_log;
 
   int64_t* health;  ///< kHealthWords, or null.
   int64_t label[kLabelWords];

@@ -24,6 +24,7 @@ struct Summary {
   /// For a clip: `max_norm`, and the root for math::rescaled.
   double limit;
   double* root;
+  double bad_root;  ///< After a bad value.
 
   /// Writes the columns of tensor `k`. In what it gives, a fault's index is that of the tensor.
   RLGUARD_INLINE math::Magnitudes take(int64_t k) const {
@@ -67,7 +68,7 @@ struct Summary {
     if (root == nullptr) return;
     const double shrunk =
         math::sqrt(limit / math::sqrt(all.energy)) / math::sqrt(math::abs(all.peak));
-    *root = good && total > limit ? math::min(shrunk, 1.0) : 1;
+    *root = !good ? bad_root : total > limit ? math::min(shrunk, 1.0) : 1;
   }
 
  private:

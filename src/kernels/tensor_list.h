@@ -8,7 +8,7 @@
 
 namespace rlguard::kernels {
 
-/// Floating elements with no gaps between them.
+/// Elements with no gaps between them.
 struct Flat {
   void* data;
   int64_t count;

@@ -13,6 +13,10 @@ namespace {
 
 /// The halvings that bring GradScaler's first scale down to 1.
 constexpr int64_t kExcusedOverflows = 16;
+/// Over the limit of a test of shape; a change in training passes it by far less.
+constexpr double kGarbledExcess = 4;
+/// For the rules that have no such test: the peak over the runner-up.
+constexpr double kGarbledGap = 100;
 
 }  // namespace
 
@@ -23,7 +27,7 @@ History::History(const SentinelOptions& options)
       memory_(at::zeros({0, rule_->width()}, at::kDouble)),
       seen_(at::zeros({0}, at::kLong)),
       faults_(at::zeros({}, at::kLong)),
-      overflows_(at::zeros({}, at::kLong)),
+      failures_(at::zeros({}, at::kLong)),
       surges_(at::zeros({}, at::kLong)) {
   TORCH_CHECK_VALUE(warmup_ >= 1, "Sentinel: warmup must be at least 1, but got ", warmup_);
   TORCH_CHECK_VALUE(patience_ >= 1, "Sentinel: patience must be at least 1, but got ", patience_);
@@ -31,7 +35,7 @@ History::History(const SentinelOptions& options)
 
 void History::fit(int64_t count, at::Device device) {
   memory_ = ops::sent(memory_.to(ops::widest_dtype(device)), device);
-  for (at::Tensor* counts : {&seen_, &faults_, &overflows_, &surges_})
+  for (at::Tensor* counts : {&seen_, &faults_, &failures_, &surges_})
     *counts = ops::sent(*counts, device);
   if (const int64_t more = count - seen_.size(0); more > 0) {
     memory_ = at::cat({memory_, memory_.new_zeros({more, rule_->width()})});
@@ -44,7 +48,7 @@ Assessment History::assess(const Readings& now, const at::Tensor& sites) const {
   const at::Tensor idle = now.peak.eq(0);
   const at::Tensor early = seen.lt(warmup_).logical_or(idle);
   std::vector<at::Tensor> results;
-  at::Tensor misshapen = idle.new_zeros({});
+  at::Tensor misshapen = idle.new_zeros({}), garbled = misshapen;
   for (const Trial& trial : rule_->trials(now, memory_.index_select(0, sites), seen)) {
     const auto [warning, fault] = trial.levels;
     const at::Tensor reach = trial.reach.masked_fill(trial.waits ? early : idle, math::kInfinity);
@@ -53,6 +57,14 @@ Assessment History::assess(const Readings& now, const at::Tensor& sites) const {
         trial.value.sub(trial.centre).abs().div(reach).nan_to_num(math::kInfinity);
     const at::Tensor faulty = distance.gt(fault);
     if (trial.test != kPeakTest) misshapen = misshapen.logical_or(faulty);
+    if (trial.test == kGapTest || trial.test == kCrestTest) {
+      garbled = garbled.logical_or(distance.gt(fault * kGarbledExcess));
+    } else if (trial.test == kNormTest) {
+      garbled = garbled.logical_or(faulty);  // Its bounds are fixed.
+    } else if (trial.test != kPeakTest) {
+      garbled = garbled.logical_or(faulty.logical_and(now.peak.gt(now.runner_up.mul(kGarbledGap)))
+                                       .logical_and(now.runner_up.gt(0)));
+    }
     const at::Tensor span = at::where(faulty, reach.mul(fault), reach.mul(warning));
     results.push_back(at::stack(
         {at::where(faulty, int64_t{kFault}, distance.gt(warning).to(distance.scalar_type())),
@@ -62,18 +74,27 @@ Assessment History::assess(const Readings& now, const at::Tensor& sites) const {
   const at::Tensor all = at::stack(results);
   const at::Tensor gravity = all.select(1, 0).add(all.select(1, 2).atan().div(2));
   const at::Tensor worst = all.gather(0, gravity.argmax(0).expand({1, all.size(1), -1}))[0];
-  return {worst[0].to(at::kLong), worst[1].to(at::kLong), worst[2], worst[3], worst[4], misshapen};
+  return {worst[0].to(at::kLong),
+          worst[1].to(at::kLong),
+          worst[2],
+          worst[3],
+          worst[4],
+          misshapen,
+          garbled};
 }
 
 at::Tensor History::excuse_overflow(const at::Tensor& level) const {
   return level.masked_fill(
-      level.eq(int64_t{kNonfinite}).logical_and(overflows_.lt(kExcusedOverflows)),
+      level.eq(int64_t{kNonfinite}).logical_and(failures_.lt(kExcusedOverflows)),
       int64_t{kOverflow});
 }
 
 at::Tensor History::advance(const Readings& now, const at::Tensor& sites, const Outcome& outcome) {
   const at::Tensor& level = outcome.level;
   const at::Tensor passes = level.le(int64_t{kWarning}), faulty = level.eq(int64_t{kFault});
+  const at::Tensor garbled = faulty.logical_and(outcome.garbled);
+  const at::Tensor nonfinite =
+      level.eq(int64_t{kOverflow}).logical_or(level.eq(int64_t{kNonfinite}));
   // With sparse rewards the real gradients never make a streak, since tiny ones come between them.
   surges_ = surges_.add(faulty.logical_and(outcome.misshapen.logical_not()));
   const at::Tensor recurs = surges_.ge(patience_);
@@ -90,17 +111,19 @@ at::Tensor History::advance(const Readings& now, const at::Tensor& sites, const 
   const at::Tensor features = by_site(at::where(usable.unsqueeze(1), each, 0));
 
   // A step with no gradient, or a nonfinite one, says nothing of whether a change has lasted.
-  faults_ = faults_.add(faulty).masked_fill(passes.logical_and(outcome.has_gradient), 0);
-  overflows_ = overflows_.add(1).masked_fill(
-      level.ne(int64_t{kOverflow}).logical_and(level.ne(int64_t{kNonfinite})), 0);
+  faults_ = faults_.add(faulty.logical_xor(garbled))
+                .masked_fill(passes.logical_and(outcome.has_gradient), 0);
+  failures_ = failures_.add(1).mul(garbled.logical_or(nonfinite));
+  // Even where no scale is given, a GradScaler may be searching for one.
+  const at::Tensor stops = failures_.ge(nonfinite.mul(kExcusedOverflows).add(patience_));
   const at::Tensor restarts = faults_.ge(patience_);
-  at::Tensor is_new = restarts.logical_or(recurs);
+  const at::Tensor is_new = restarts.logical_or(recurs);
   faults_ = faults_.masked_fill(is_new, 0);
   surges_ = surges_.masked_fill(is_new, 0);
   memory_ = at::where(enters, rule_->remember(features, memory_, seen_), memory_)
                 .masked_fill(restarts, 0);
   seen_ = seen_.add(enters.squeeze(1)).masked_fill(restarts, 0);
-  return is_new;
+  return is_new.to(at::kLong).masked_fill(stops, int64_t{kStop});
 }
 
 void History::save(StateDict& state, int64_t count) {
@@ -108,7 +131,7 @@ void History::save(StateDict& state, int64_t count) {
   state["rule"] = tensor_of({rule_->identity()});
   state["memory"] = memory_.cpu().to(at::kDouble);
   state["seen"] = seen_;
-  state["streaks"] = at::stack({faults_, overflows_, surges_});
+  state["streaks"] = at::stack({faults_, failures_, surges_});
 }
 
 void History::load(const SealedState& state, int64_t count) {
@@ -119,7 +142,7 @@ void History::load(const SealedState& state, int64_t count) {
   const at::Tensor memory = state.tensor("memory", at::kDouble, {count, rule_->width()});
   const at::Tensor seen = state.tensor("seen", at::kLong, {count});
   const at::Tensor streaks = state.tensor("streaks", at::kLong, {3});
-  std::tie(memory_, seen_, faults_, overflows_, surges_) =
+  std::tie(memory_, seen_, faults_, failures_, surges_) =
       std::tuple(memory, seen, streaks[0], streaks[1], streaks[2]);
 }
 

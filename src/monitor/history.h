@@ -13,12 +13,13 @@ struct Assessment {
   at::Tensor excess;     ///< 1 at the fault level.
   at::Tensor low, high;  ///< The range of the level below, or of kFine.
   at::Tensor misshapen;  ///< It fails some test other than kPeakTest.
+  at::Tensor garbled;    ///< It is at fault, and no change in training could explain that.
 };
 
 /// What all ranks together made of a step, as 0-dim tensors.
 struct Outcome {
   at::Tensor level;
-  at::Tensor has_gradient, misshapen;  ///< Bool: true of some tensor.
+  at::Tensor has_gradient, misshapen, garbled;  ///< Bool: true of some tensor.
 };
 
 class History {
@@ -34,7 +35,7 @@ class History {
   /// Gives kOverflow for the kNonfinite step of a scaled loss, unless too many have come in a row.
   at::Tensor excuse_overflow(const at::Tensor& level) const;
 
-  /// Ends a step. Says whether its fault has set a new baseline.
+  /// Ends a step. Gives its Sequel.
   at::Tensor advance(const Readings& now, const at::Tensor& sites, const Outcome& outcome);
 
   void save(StateDict& state, int64_t count);
@@ -45,8 +46,9 @@ class History {
   std::unique_ptr<const Rule> rule_;
   int64_t warmup_, patience_;
   at::Tensor memory_, seen_;
-  at::Tensor faults_, overflows_;  ///< In a row.
-  at::Tensor surges_;              ///< Faults of size alone, since the last new baseline.
+  at::Tensor faults_;    ///< In a row, and finite.
+  at::Tensor failures_;  ///< Nonfinite or garbled steps in a row.
+  at::Tensor surges_;    ///< Faults of size alone, since the last new baseline.
 };
 
 }  // namespace rlguard::monitor

@@ -9,9 +9,9 @@
 #include <sstream>
 
 #include "monitor/evidence.h"
-#include "monitor/report.h"
 #include "monitor/saved_state.h"
 #include "ops/health.h"
+#include "ops/report.h"
 #include "ops/services.h"
 
 namespace rlguard {
@@ -21,6 +21,8 @@ using namespace monitor;
 namespace {
 
 constexpr int64_t kMonitorVersion = 1;
+/// The calls that are held before they are added up.
+constexpr size_t kRoom = 1024;
 constexpr std::streamsize kHealthBytes = sizeof(int64_t) * kernels::kHealthWords;
 constexpr const char* kFields[kernels::kCulprit] = {
     "kept",    "used",          "bad",     "nan",       "pos_inf",
@@ -55,6 +57,25 @@ void bring_to_host(std::vector<Recorded>& calls) {
       if (call.health.device() == device) call.health = here[row++];
     }
   }
+}
+
+/// Adds up the healths of each name and device, so that memory is bounded however long a step
+/// lasts. The first calls that hold inputs stay as they are.
+std::vector<Recorded> folded(std::vector<Recorded> calls) {
+  constexpr size_t kMostWithInputs = 256;
+  std::vector<Recorded> kept;
+  std::vector<std::pair<std::string, std::vector<Recorded>>> groups;
+  for (Recorded& call : calls) {
+    const bool stays = !call.inputs.empty() && kept.size() < kMostWithInputs;
+    (stays ? kept : entry_of(groups, c10::str(call.health.device(), " ", call.name)))
+        .push_back(std::move(call));
+  }
+  for (const auto& [key, group] : groups) {
+    std::vector<at::Tensor> healths(group.size());
+    std::ranges::transform(group, healths.begin(), &Recorded::health);
+    kept.push_back({group[0].name, ops::sum_healths(healths), {}});
+  }
+  return kept;
 }
 
 Healths sums_by_name(const std::vector<Recorded>& calls) {
@@ -121,6 +142,9 @@ class Monitor::Core {
       }
     }
     calls_.push_back(std::move(call));
+    if (calls_.size() < room_) return;
+    calls_ = folded(std::move(calls_));
+    room_ = kRoom + 2 * calls_.size();
   }
 
   Counters step() {
@@ -147,7 +171,7 @@ class Monitor::Core {
     }
     for (const auto& entry : sums) {
       if (faults_of(entry.second) > 0 && warned_.insert(entry.first).second)
-        report(options_.reporter, text(entry) + saved);
+        ops::report(options_.reporter, text(entry) + saved);
     }
     return counters_;
   }
@@ -237,7 +261,7 @@ class Monitor::Core {
              save_evidence(*options_.save_to, step, options_.group.rank(), calls).string();
     } catch (const std::exception& error) {
       const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-      report(
+      ops::report(
           options_.reporter,
           fmt::format("Monitor: the inputs of step {} were not saved: {}", step,
                       from_torch != nullptr ? from_torch->what_without_backtrace() : error.what()));
@@ -247,6 +271,7 @@ class Monitor::Core {
 
   MonitorOptions options_;
   std::vector<Recorded> calls_;
+  size_t room_ = kRoom;
   std::vector<int64_t> counts_ = std::vector<int64_t>(kCounts);
   std::set<std::string> warned_;
   Counters counters_;

@@ -1,5 +1,6 @@
 #include "monitor/observations.h"
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
@@ -20,20 +21,60 @@ void Observations::add(const std::vector<Sighting>& sightings) {
   for (const Sighting& sighting : sightings) {
     labels_.push_back(ops::label_of("Sentinel", sighting.name, sighting.gradient, false));
     sites_.push_back(sighting.site);
+    lengths_.push_back(sighting.gradient.numel());
     is_activation_.push_back(sighting.is_activation ? 1 : 0);
     present_.resize(std::max(std::ssize(present_), sighting.site + 1));
     present_[sighting.site] = true;
     elements_ += sighting.gradient.numel();
   }
+  if (sites_.size() > room_) thin_out();
+}
+
+void Observations::thin_out() {
+  std::map<std::string, int64_t> numbers;
+  std::vector<int64_t> kinds;
+  Observations thinned;
+  for (size_t k = 0; k < sites_.size(); ++k) {
+    const std::string key = std::to_string(sites_[k]).append(
+        reinterpret_cast<const char*>(&labels_[k]), sizeof labels_[k]);
+    const auto [entry, is_new] = numbers.emplace(key, numbers.size());
+    kinds.push_back(entry->second);
+    if (!is_new) continue;
+    thinned.labels_.push_back(labels_[k]);
+    thinned.sites_.push_back(sites_[k]);
+    thinned.lengths_.push_back(lengths_[k]);
+    thinned.is_activation_.push_back(is_activation_[k]);
+  }
+  const Magnitudes all = joined(sizes_[0].options());
+  const at::Tensor gravity =
+      all.sizes[Magnitudes::kPeak].abs().masked_fill(all.bad().gt(0), math::kInfinity);
+  const at::Tensor ids = ops::sent(kinds, gravity.device());
+  const auto by_kind = [&](const at::Tensor& x, const char* reduction) {
+    return x.new_zeros({std::ssize(numbers)}).scatter_reduce_(0, ids, x, reduction, false);
+  };
+  const at::Tensor lesser = gravity.lt(by_kind(gravity, "amax").index_select(0, ids));
+  const at::Tensor chosen =
+      by_kind(at::arange(ids.numel(), ids.options()).masked_fill(lesser, INT64_MAX), "amin");
+  thinned.sizes_ = {all.sizes.index_select(1, chosen)};
+  thinned.counts_ = {all.counts.index_select(1, chosen)};
+  thinned.present_ = std::move(present_);
+  thinned.elements_ = elements_;
+  thinned.room_ += 2 * numbers.size();
+  *this = std::move(thinned);
+}
+
+Magnitudes Observations::joined(const at::TensorOptions& options) {
+  for (at::Tensor& sizes : sizes_) sizes = sizes.to(options);
+  for (at::Tensor& counts : counts_) counts = counts.to(options.device());
+  return {at::cat(sizes_, 1), at::cat(counts_, 1)};
 }
 
 void Observations::judge(const History& history, const at::Tensor& loss_scale) {
-  for (at::Tensor& sizes : sizes_) sizes = sizes.to(loss_scale.options());
-  for (at::Tensor& counts : counts_) counts = counts.to(loss_scale.device());
-  found_ = {at::cat(sizes_, 1), at::cat(counts_, 1)};
+  found_ = joined(loss_scale.options());
   found_.sizes.slice(0, Magnitudes::kPeak, Magnitudes::kRunnerUp + 1).div_(loss_scale);
   readings_ = {found_.sizes[Magnitudes::kPeak].abs(), found_.sizes[Magnitudes::kRunnerUp],
-               found_.norm(), found_.counts[Magnitudes::kNonzero].to(loss_scale.scalar_type())};
+               found_.norm(), found_.counts[Magnitudes::kNonzero].to(loss_scale.scalar_type()),
+               ops::sent(lengths_, loss_scale.device()).to(loss_scale.scalar_type())};
   device_sites_ = ops::sent(sites_, loss_scale.device());
   assessment_ = history.assess(readings_, device_sites_);
 }

@@ -25,16 +25,23 @@ class Observations {
   const Readings& readings() const { return readings_; }
   const at::Tensor& sites() const { return device_sites_; }
   at::Tensor misshapen() const { return assessment_.misshapen.any(); }
+  at::Tensor garbled() const { return assessment_.garbled.any(); }
   Health health() const;
   /// This rank's verdict, with zeros for the step and the rank.
   at::Tensor record() const;
 
  private:
+  /// Keeps only the gravest sighting of each tensor and shape, so that memory is bounded however
+  /// long a step lasts.
+  void thin_out();
+  ops::Magnitudes joined(const at::TensorOptions& options);
+
   std::vector<at::Tensor> sizes_, counts_;
   std::vector<kernels::Label> labels_;
-  std::vector<int64_t> sites_, is_activation_;
+  std::vector<int64_t> sites_, lengths_, is_activation_;
   std::vector<bool> present_;
   int64_t elements_ = 0;
+  size_t room_ = 1024;
 
   ops::Magnitudes found_;
   Readings readings_;

@@ -49,21 +49,31 @@ class Shape final : public Rule {
       return Trial{test, now.peak, at::zeros_like(now.peak),
                    at::where(applies, reach, math::kInfinity), levels_};
     };
+    // Until a first reward comes, gradients may be mere rounding, and say nothing of real ones.
+    const at::Tensor least_reach =
+        at::where(records[2].max().lt(kNegligiblePeak), kFirstRealPeak, 0);
+    const at::Tensor rest = rest_of(now);
+    const auto [gap_margin, leniency] = margins(now, records, recent_peak(memory, seen), rest);
     const at::Tensor has_shape = now.runner_up.gt(0).logical_and(records[0].gt(0));
-    return {
-        trial(kGapTest,
-              records[0].mul(shape_slack).mul(kGapMargin).clamp_min(kUsualGap).mul(now.runner_up),
-              has_shape),
-        trial(kCrestTest, records[1].mul(shape_slack).mul(kCrestMargin).mul(rest_of(now)),
-              has_shape),
-        trial(kPeakTest, records[2].mul(slack).mul(kPeakMargin), records[2].gt(0)),
-        {kGapTest,
-         now.peak,
-         at::zeros_like(now.peak),
-         now.runner_up.mul(kImpossibleGap)
-             .masked_fill(now.nonzero.lt(kManyElements), math::kInfinity),
-         {1, 1},
-         /*waits=*/false}};
+    return {trial(kGapTest,
+                  records[0]
+                      .mul(shape_slack)
+                      .mul(gap_margin)
+                      .clamp_min(kUsualGap)
+                      .mul(leniency)
+                      .mul(now.runner_up),
+                  has_shape),
+            trial(kCrestTest, records[1].mul(shape_slack).mul(kCrestMargin).mul(leniency).mul(rest),
+                  has_shape),
+            trial(kPeakTest, records[2].mul(slack).mul(kPeakMargin).maximum(least_reach),
+                  records[2].gt(0)),
+            {kGapTest,
+             now.peak,
+             at::zeros_like(now.peak),
+             now.runner_up.mul(kImpossibleGap)
+                 .masked_fill(now.nonzero.lt(kManyElements), math::kInfinity),
+             {1, 1},
+             /*waits=*/false}};
   }
 
   at::Tensor features(const Readings& now) const override {
@@ -79,7 +89,7 @@ class Shape final : public Rule {
   /// The window is a ring of blocks, each with the records of its steps.
   at::Tensor remember(const at::Tensor& features, const at::Tensor& memory,
                       const at::Tensor& seen) const override {
-    const int64_t length = (window_ - 1) / kBlocks + 1;
+    const int64_t length = block_length();
     const at::Tensor count = seen.view({-1, 1, 1});
     const at::Tensor current =
         at::arange(kBlocks, seen.options()).eq(count.floor_divide(length).remainder(kBlocks));
@@ -92,7 +102,39 @@ class Shape final : public Rule {
  private:
   static constexpr int64_t kFeatures = 3, kBlocks = 16;
   static constexpr double kUsualGap = 3.9, kGapMargin = 1.35, kCrestMargin = 2.25, kPeakMargin = 8;
+  static constexpr double kFewElements = 256;
+  static constexpr double kNegligiblePeak = 1e-5, kFirstRealPeak = 1e3;
   static constexpr double kAbsurdGap = 1e4, kImpossibleGap = 1e12, kManyElements = 16;
+
+  int64_t block_length() const { return (window_ - 1) / kBlocks + 1; }
+
+  /// The record of the last two blocks.
+  at::Tensor recent_peak(const at::Tensor& memory, const at::Tensor& seen) const {
+    const at::Tensor last = seen.sub(1).floor_divide(block_length()).unsqueeze(1);
+    const at::Tensor blocks = last.sub(at::arange(2, seen.options())).remainder(kBlocks);
+    return memory.view({-1, kFeatures, kBlocks}).select(1, 2).gather(1, blocks).amax(1);
+  }
+
+  /// The gap's margin, and a factor for both limits of shape. The small tensors of classic RL's
+  /// networks have outliers of their own, but none of an unusual size.
+  static std::pair<at::Tensor, at::Tensor> margins(const Readings& now, const at::Tensor& records,
+                                                   const at::Tensor& recent,
+                                                   const at::Tensor& rest) {
+    const auto small_and_within = [&](const at::Tensor& high, double span) {
+      return now.nonzero.le(kFewElements)
+          .logical_and(now.peak.le(high))
+          .logical_and(now.peak.mul(span).ge(high));
+    };
+    // The few units that a ReLU leaves alive have sums that may all but cancel.
+    const at::Tensor dead_units =
+        small_and_within(records[2].div(4), 512).logical_and(now.nonzero.lt(now.size.mul(0.9)));
+    const at::Tensor ordinary = small_and_within(recent, 16)
+                                    .logical_and(now.peak.lt(records[1].mul(rest).mul(1.75)))
+                                    .logical_and(dead_units.logical_not());
+    const at::Tensor ones = at::ones_like(recent);
+    return {ones.masked_fill(now.peak.le(records[2].mul(2)), kGapMargin).masked_fill(ordinary, 2),
+            ones.masked_fill(dead_units, 2)};
+  }
 
   /// Under a very high peak the subtraction is all rounding, so the runner-up, a bound, stands in.
   static at::Tensor rest_of(const Readings& now) {

@@ -9,7 +9,7 @@ namespace rlguard::monitor {
 
 /// Magnitudes without the loss scale, one value for each gradient.
 struct Readings {
-  at::Tensor peak, runner_up, norm, nonzero;
+  at::Tensor peak, runner_up, norm, nonzero, size;
 };
 
 /// One test of each gradient: the levels bound the distance of `value` from `centre`, in units of

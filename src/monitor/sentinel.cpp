@@ -13,11 +13,11 @@
 #include <unordered_map>
 
 #include "api/parameters.h"
-#include "monitor/late_reports.h"
 #include "monitor/observations.h"
-#include "monitor/report.h"
 #include "ops/call.h"
 #include "ops/health.h"
+#include "ops/late_reports.h"
+#include "ops/report.h"
 #include "ops/services.h"
 
 namespace rlguard {
@@ -47,6 +47,8 @@ struct ModeChoice {
 namespace {
 
 constexpr int64_t kSentinelVersion = 1;
+/// In steps. A host is seldom so far ahead of its device.
+constexpr size_t kSharedLag = 2;
 
 /// Where the check's own arithmetic is no part of the caller's.
 struct PlainTorch {
@@ -56,13 +58,16 @@ struct PlainTorch {
 
 at::Tensor scale_on(at::Device device, const NumberOrTensor& loss_scale) {
   const auto options = at::TensorOptions(device).dtype(ops::widest_dtype(device));
+  double scale = loss_scale.number().value_or(1);
   if (const auto given = loss_scale.tensor(); given && given->defined()) {
     TORCH_CHECK_VALUE(given->numel() == 1,
                       "Sentinel: loss_scale must have one element, but got shape ", given->sizes());
-    const at::Tensor scale = ops::sent(given->reshape({}), device).to(options);
-    return scale.masked_fill(scale.le(0).logical_or(scale.isinf()), math::kNan);
+    if (!given->is_cpu()) {
+      const at::Tensor there = given->reshape({}).to(options);
+      return there.masked_fill(there.le(0).logical_or(there.isinf()), math::kNan);
+    }
+    scale = given->item<double>();
   }
-  const double scale = loss_scale.number().value_or(1);
   TORCH_CHECK_VALUE(std::isfinite(scale) && scale > 0,
                     "Sentinel: loss_scale must be finite and greater than 0, but got ", scale);
   return at::scalar_tensor(scale, options);
@@ -121,6 +126,12 @@ class Sentinel::Core {
     TORCH_CHECK_VALUE(gradients.size() == parameters_.size(),
                       "Sentinel: gradients must hold one for each of the ", parameters_.size(),
                       " parameters, but got ", gradients.size());
+    // Ranks may have taken their shares of the parameters since this was made.
+    for (size_t k = 0; k < gradients.size() && !group_.name().has_value(); ++k) {
+      TORCH_CHECK_VALUE(!gradients[k].defined() || gradients[k].numel() == parameters_[k].numel(),
+                        "Sentinel: gradients[", k, "] must have the ", parameters_[k].numel(),
+                        " elements of ", names_[k], ", but got shape ", gradients[k].sizes());
+    }
     const PlainTorch plain;
     const std::scoped_lock lock(mutex_);
     const auto some = std::ranges::find_if(gradients, &at::Tensor::defined);
@@ -148,7 +159,7 @@ class Sentinel::Core {
     if (mode() == "skip")
       ops::rescale(dense, verdict.record[kLevel].lt(int64_t{kFault}).to(scale.scalar_type()));
     reports_.post(verdict.record);
-    deliver(raises());
+    deliver(raises() || device.is_cpu());
     return verdict;
   }
 
@@ -228,8 +239,9 @@ class Sentinel::Core {
     own.select(1, kRank).fill_(group_.rank());
     own.select(1, kRanks).fill_(group_.size());
     own.select(1, kStep).fill_(step_++);
-    const at::Tensor flags = at::stack({seen.readings().peak.gt(0).any(), seen.misshapen()});
-    const at::Tensor all = group_.gather(at::cat({own, flags.view({2, 1}).to(at::kLong)}, 1));
+    const at::Tensor flags =
+        at::stack({seen.readings().peak.gt(0).any(), seen.misshapen(), seen.garbled()});
+    const at::Tensor all = group_.gather(at::cat({own, flags.expand({2, -1}).to(at::kLong)}, 1));
 
     const auto gravest = [](const at::Tensor& records) {
       return records.index_select(0, records.select(1, kLevel).argmax().view({1}))[0].slice(
@@ -240,21 +252,28 @@ class Sentinel::Core {
         early[kLevel].lt(int64_t{kFault}).logical_and(late[kLevel].eq(int64_t{kNonfinite}));
     const at::Tensor record = at::where(is_late, late, early);
     if (scaled) record[kLevel].copy_(history_.excuse_overflow(record[kLevel]));
-    const at::Tensor anywhere = all.select(2, kVerdictWords).any(0);
-    record[kNewBaseline].copy_(history_.advance(seen.readings(), seen.sites(),
-                                                {record[kLevel], anywhere[0], anywhere[1]}));
+    record[kTest].masked_fill_(scale.isnan().logical_and(record[kLevel].eq(int64_t{kFault})),
+                               int64_t{kScaleTest});
+    const at::Tensor anywhere = all.select(1, 0).slice(1, kVerdictWords).any(0);
+    record[kSequel].copy_(history_.advance(
+        seen.readings(), seen.sites(), {record[kLevel], anywhere[0], anywhere[1], anywhere[2]}));
     return verdict_of(record, reduced.empty() ? seen.health()
                                               : Health(at::where(is_late, reduced.health().tensor(),
                                                                  seen.health().tensor())));
   }
 
   void deliver(bool wait) {
-    reports_.deliver(wait, [&](const at::Tensor& record) {
-      const int64_t level = record.const_data_ptr<int64_t>()[kLevel];
-      if (level >= kFault && raises()) throw FaultError(describe_verdict(record));
+    const auto act = [&](const at::Tensor& record) {
+      const int64_t* words = record.const_data_ptr<int64_t>();
+      const int64_t level = words[kLevel];
+      if (words[kSequel] == kStop || (level >= kFault && raises()))
+        throw FaultError(describe_verdict(record));
       if (level == kWarning || level >= kFault || mode() == "debug")
-        report(reporter_, describe_verdict(record, true));
-    });
+        ops::report(reporter_, describe_verdict(record, true));
+    };
+    // Ranks must all stop at the same step, so none acts on a record just because it has arrived.
+    wait || group_.size() == 1 ? reports_.deliver(wait, act)
+                               : reports_.deliver_all_but(kSharedLag, act);
   }
 
   ModeChoice choice_;
@@ -265,7 +284,7 @@ class Sentinel::Core {
   std::unordered_map<std::string, int64_t> sites_;
   History history_;
   Observations observations_;
-  LateReports reports_;
+  ops::LateReports reports_;
   int64_t step_ = 0;
   std::recursive_mutex mutex_;  ///< A reporter may call back.
 };

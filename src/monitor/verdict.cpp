@@ -25,7 +25,8 @@ class Reading {
 
   Cause cause() const {
     constexpr std::array kLevels{"ok", "warning", "overflow", "fault", "fault"};
-    constexpr std::array kTests{"finite", "gap", "crest", "peak", "average", "norm", "jump"};
+    constexpr std::array kTests{"finite",  "gap",  "crest", "peak",
+                                "average", "norm", "jump",  "loss_scale"};
     return {kLevels.at(words_[kLevel]),
             kTests.at(words_[kTest]),
             ops::argument_name(label_),
@@ -35,7 +36,7 @@ class Reading {
             number(kHigh),
             words_[kStep],
             words_[kRank],
-            words_[kNewBaseline] != 0};
+            words_[kSequel] == kNewBaseline};
   }
 
   bool has_subject() const { return label_.names[0] != 0; }
@@ -81,12 +82,21 @@ std::string describe_verdict(const at::Tensor& record, bool in_full) {
   std::string text = fmt::format("Sentinel: {} at step {}", cause.level, cause.step);
   if (reading[kLevel] == kFine && (!in_full || !reading.has_subject())) return text;
   if (reading[kRanks] > 1) text += fmt::format(" on rank {}", cause.rank);
-  text += fmt::format(": {} is {:.6g}", reading.subject(),
-                      std::isnan(cause.value) ? math::kNan : cause.value);
-  if (reading[kTest] != kFiniteTest) {
+  if (reading[kTest] == kScaleTest) {
+    text += ": loss_scale is not finite and greater than 0, so no gradient can be judged";
+  } else {
+    text += fmt::format(": {} is {:.6g}", reading.subject(),
+                        std::isnan(cause.value) ? math::kNan : cause.value);
+  }
+  if (reading[kTest] != kFiniteTest && reading[kTest] != kScaleTest) {
     text += fmt::format(", {} the range {:.3g} to {:.3g} of the {} test",
                         reading[kLevel] == kFine ? "within" : "outside", cause.low, cause.high,
                         cause.test);
+  }
+  if (reading[kSequel] == kStop) {
+    return text +
+           "; such faults have come at every step, so the run cannot go on. Run `python -m rlguard "
+           "check` on that node, and resume from a checkpoint";
   }
   return text + (cause.new_baseline
                      ? "; the change has lasted or recurred, so it is the new baseline"

@@ -16,8 +16,12 @@ enum Test : uint8_t {
   kPeakTest,
   kAverageTest,
   kNormTest,
-  kJumpTest
+  kJumpTest,
+  kScaleTest,  ///< Of the loss scale itself.
 };
+
+/// What a run of faults leads to.
+enum Sequel : uint8_t { kNothing, kNewBaseline, kStop };
 
 enum VerdictWord : uint8_t {
   kLevel,
@@ -26,7 +30,7 @@ enum VerdictWord : uint8_t {
   kRanks,
   kTest,
   kIndex,
-  kNewBaseline,
+  kSequel,
   kValue,  ///< This and the next two hold the bits of floating values.
   kLow,
   kHigh,

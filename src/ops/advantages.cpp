@@ -1,3 +1,4 @@
+#include "ops/episodes.h"
 #include "ops/operator.h"
 
 namespace rlguard::ops {
@@ -7,15 +8,6 @@ constexpr Range kShare{0, 1, false, "from 0 to 1"};
 
 Input optional_like(const Call& call, const char* name, const Input& rewards) {
   return call[name].isNone() ? constant(0) : call.tensor_like(name, Kinds::kNumeric, rewards);
-}
-
-Input read_flag(const Call& call, const char* name, const Input& rewards) {
-  Input flag = optional_like(call, name, rewards);
-  // Work in float32 would round a tiny float64 flag to false.
-  if (has_float64(flag) && !flag.tensor.is_meta()) {
-    flag.tensor = flag.tensor.masked_fill(flag.tensor.isfinite().logical_and(flag.tensor), 1);
-  }
-  return flag;
 }
 
 Input read_bootstrap(const Call& call, const Input& rewards, int64_t dim) {
@@ -47,6 +39,40 @@ struct Extras {
   Input log_probs, behavior_log_probs, done, terminated, next_values;
 };
 
+/// Flags at masked steps may hold anything.
+void check_episode_flags(const Call& call, const Input& flags, const at::Tensor& mask,
+                         int argument) {
+  const at::Tensor& given = flags.tensor;
+  if (!given.defined() || given.is_meta() || !given.is_signed()) return;
+  call.check_flags(mask.defined() ? given.masked_fill(mask.logical_not(), 0) : given, argument);
+}
+
+void check_time_limits(const Call& call, const Job& job, const Extras& extras) {
+  const at::Tensor &done = extras.done.tensor, &terminated = extras.terminated.tensor;
+  if (!done.defined() || done.is_same(terminated) || extras.next_values.tensor.defined()) return;
+  call.check_flags(Episodes(job, false).open_time_limits().to(at::kChar).neg(),
+                   kernels::Culprit::kTimeLimit);
+}
+
+at::Tensor run_episodes(Job job, const math::TraceParams& params) {
+  const Guard guard = job.guard;
+  const bool drops = guard.policy == math::Policy::kGuard;
+  job.guard.raises = false;
+  if (reads_without_waiting(job.data())) {
+    at::Tensor health = run<math::Trace<true>>(job, params);
+    if (health.const_data_ptr<int64_t>()[kernels::kBad] == 0) return health;
+  }
+  job.guard = guard;
+  const Episodes episodes(job, params.has_next_values);
+  Job repaired = episodes.without_unused_values();
+  if (guard.policy == math::Policy::kSkip) episodes.keep_ends(repaired);
+  const at::Tensor dropped = drops ? episodes.drop_bad_episodes(repaired) : at::Tensor();
+  at::Tensor health = run<math::Trace<true>>(repaired, params);
+  // A wrong call keeps nothing.
+  if (drops) health[kernels::kKept].add_(dropped.mul(health[kernels::kKept].gt(0)));
+  return health;
+}
+
 Tensors run_trace(const Call& call, const Input& rewards, const Input& values, const Extras& extras,
                   math::TraceParams params) {
   const int64_t dim = call.dim(rewards).value_or(0);
@@ -67,15 +93,32 @@ Tensors run_trace(const Call& call, const Input& rewards, const Input& values, c
   job.outputs = {per_position(job.data(), compute_dtype(job)),
                  per_position(job.data(), compute_dtype(job))};
   job.valid = per_position(job.data(), at::kBool);
-  const at::Tensor health =
-      is_general ? run<math::Trace<true>>(job, params) : run<math::Trace<false>>(job, params);
+  check_episode_flags(call, done, job.mask, kernels::Culprit::kDone);
+  if (!terminated.tensor.is_same(done.tensor))
+    check_episode_flags(call, terminated, job.mask, kernels::Culprit::kTerminated);
+  if (has_float64({done, terminated}) && !job.data().is_meta()) {
+    // In float32 work, a huge flag would be infinite.
+    for (const int k : {math::Trace<true>::kDone, math::Trace<true>::kTerminated}) {
+      if (at::Tensor& flags = job.inputs[k].tensor; flags.defined()) flags = flags.ne(0);
+    }
+  }
+  at::Tensor health;
+  if (terminated.tensor.defined() && !job.data().is_meta() && job.data().numel() > 0) {
+    check_time_limits(call, job, extras);
+    health = run_episodes(job, params);
+  } else {
+    // Each row is one episode.
+    if (job.guard.policy == math::Policy::kGuard) job.guard.policy = math::Policy::kSkipRow;
+    health =
+        is_general ? run<math::Trace<true>>(job, params) : run<math::Trace<false>>(job, params);
+  }
   return {job.outputs[0], job.outputs[1], job.valid, health};
 }
 
 math::TraceParams read_episodes(const Call& call, const Input& rewards, Extras& extras) {
-  extras.done = read_flag(call, "done", rewards);
+  extras.done = optional_like(call, "done", rewards);
   extras.terminated =
-      call["terminated"].isNone() ? extras.done : read_flag(call, "terminated", rewards);
+      call["terminated"].isNone() ? extras.done : optional_like(call, "terminated", rewards);
   extras.next_values = optional_like(call, "next_values", rewards);
   const bool has_next_values = extras.next_values.tensor.defined();
   if (has_next_values && !call["bootstrap"].isNone())
@@ -95,7 +138,7 @@ Tensors gae(const Call& call) {
 
 Tensors discounted_returns(const Call& call) {
   const Input rewards = call.tensor("rewards", Kinds::kNumeric);
-  const Input done = read_flag(call, "done", rewards);
+  const Input done = optional_like(call, "done", rewards);
   return run_trace(call, rewards, constant(0), {.done = done, .terminated = done},
                    {.gamma = call.number("gamma", kShare), .lam = 1});
 }
@@ -121,7 +164,7 @@ Operators advantage_operators() {
   const std::string episodes =
       "Tensor? done=None, Tensor? terminated=None, Tensor? next_values=None, ";
   const std::string ends = "Tensor? bootstrap=None, int dim=-1, ";
-  const std::string guard = "str on_nonfinite='skip_row'" + offsets_argument();
+  const std::string guard = "str on_nonfinite='guard'" + offsets_argument();
   const char* returns = "(Tensor value, Tensor returns, Tensor valid, Tensor health)";
   return {
       {"gae",

@@ -72,7 +72,7 @@ struct GuardedOp : torch::autograd::Function<GuardedOp> {
     }
     int64_t needs = 0;
     for (size_t k = 0; k < inputs.size(); ++k) needs |= int64_t{inputs[k].requires_grad()} << k;
-    if (is_expendable(inputs[0])) needs |= ops::Call::kMayOverwrite;
+    if (inputs[0].requires_grad() && is_expendable(inputs[0])) needs |= ops::Call::kMayOverwrite;
     context->save_for_backward(tensors);
     context->set_materialize_grads(false);
     context->saved_data["operator"] = ops::backward_name(call->definition.name);
@@ -113,7 +113,8 @@ struct GuardedOp : torch::autograd::Function<GuardedOp> {
     for (size_t k = 0; k < stack.size(); ++k) {
       results.push_back(((needs >> k) & 1) != 0 ? stack[k].toTensor() : at::Tensor());
     }
-    results.emplace_back();  // For the Invocation.
+    // Any beyond the inputs are undefined, as autograd requires; one is for the Invocation.
+    results.emplace_back();
     return results;
   }
 };
@@ -131,13 +132,21 @@ void ops::call_with_autograd(const Operator& definition, const c10::OperatorHand
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
   variable_list inputs;
   bool records = false;
+  const auto track = [&](const at::Tensor& input) {
+    TORCH_CHECK_NOT_IMPLEMENTED(!input._fw_grad(0).defined(), "rlguard::", definition.name,
+                                " has no forward-mode derivative");
+    inputs.push_back(input);
+    records = records || (input.requires_grad() && at::GradMode::is_enabled());
+  };
   for (int k = 0; derivative.kernel != nullptr && k < derivative.inputs; ++k) {
     // The kernel refuses a missing tensor by name.
     if (!is_tensor(arguments[k])) return call.call_below_autograd();
-    const at::Tensor& input = inputs.emplace_back(arguments[k].toTensor());
-    TORCH_CHECK_NOT_IMPLEMENTED(!input._fw_grad(0).defined(), "rlguard::", definition.name,
-                                " has no forward-mode derivative");
-    records = records || (input.requires_grad() && at::GradMode::is_enabled());
+    track(arguments[k].toTensor());
+  }
+  if (derivative.option != nullptr) {
+    const c10::IValue& option =
+        arguments[op.schema().argumentIndexWithName(derivative.option).value()];
+    if (is_tensor(option)) track(option.toTensor());
   }
   if (!records) return call.call_below_autograd();
 

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "ops/flags.h"
 #include "ops/results.h"
 
 namespace rlguard::ops {
@@ -140,7 +141,15 @@ at::Tensor Call::mask(const Input& data, bool per_row) const {
                          : "have the same size, or 1, in each dimension of",
                  data);
   }
+  check_flags(mask.tensor, kernels::Culprit::kMask);
   return mask.tensor;
+}
+
+void Call::check_flags(const at::Tensor& flags, int argument) const {
+  if (flags.is_meta() || !flags.is_signed() || flags.numel() == 0) return;
+  if (!reads_without_waiting(flags))
+    return oversight_.doubted.push_back({own_elements(flags), argument});
+  if (!backward_) refuse_non_flags(operation_, flags, argument);
 }
 
 double Call::number(std::string_view name, const Range& range) const {
@@ -183,10 +192,13 @@ size_t Call::choice_of(std::string_view name, const std::string& given,
 }
 
 Guard Call::guard() const {
-  const size_t chosen = choice("on_nonfinite", {"skip", "skip_row", "propagate", "raise"});
-  const bool raises = chosen == 3;
-  return {operation_, raises ? math::Policy::kSkip : static_cast<math::Policy>(chosen),
-          raises && !backward_, !backward_};
+  using enum math::Policy;
+  constexpr math::Policy kPolicies[] = {kGuard, kSkip, kSkipRow, kPropagate, kSkip};
+  const size_t chosen = choice("on_nonfinite", {"guard", "skip", "skip_row", "propagate", "raise"});
+  const math::Policy policy = kPolicies[chosen];
+  if (backward_) return {operation_, policy == kGuard ? kSkip : policy, false, false, &oversight_};
+  oversight_.guards = policy == kGuard;
+  return {operation_, policy, chosen + 1 == std::size(kPolicies), true, &oversight_};
 }
 
 Group Call::group() const {
@@ -204,8 +216,8 @@ Input Call::gradient(int k) const {
 at::Tensor Call::saved(int k) const { return (*this)["saved" + std::to_string(k)].toTensor(); }
 
 at::Tensor Call::gradient_for(int k, const Input& argument) const {
-  const bool needed = (((*this)["needs"].toInt() >> k) & 1) != 0;
-  return needed ? per_position(argument.tensor, argument.tensor.scalar_type()) : at::Tensor();
+  return needs_gradient(k) ? per_position(argument.tensor, argument.tensor.scalar_type())
+                           : at::Tensor();
 }
 
 }  // namespace rlguard::ops

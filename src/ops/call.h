@@ -33,8 +33,12 @@ inline constexpr Range kPositive{0, math::kInfinity, true, "greater than 0"};
 class Call {
  public:
   Call(std::string_view operation, const c10::FunctionSchema& schema,
-       c10::ArrayRef<c10::IValue> arguments, bool backward)
-      : operation_(operation), schema_(schema), arguments_(arguments), backward_(backward) {}
+       c10::ArrayRef<c10::IValue> arguments, bool backward, int fault_log = 0)
+      : operation_(operation),
+        schema_(schema),
+        arguments_(arguments),
+        backward_(backward),
+        oversight_{.log = fault_log} {}
 
   const c10::IValue& operator[](std::string_view name) const;
 
@@ -50,6 +54,9 @@ class Call {
   }
   /// Undefined if there is none. With `per_row`, it lacks the data's last dimension.
   at::Tensor mask(const Input& data, bool per_row = false) const;
+  /// Refuses a mask or episode flags that are none; on a device, leaves that to the call's kernels.
+  /// `argument` is one of a kernels::Culprit's.
+  void check_flags(const at::Tensor& flags, int argument) const;
 
   double number(std::string_view name, const Range& range) const;
   /// Infinity for None.
@@ -64,6 +71,7 @@ class Call {
   size_t choice_of(std::string_view name, const std::string& given,
                    std::initializer_list<std::string_view> choices) const;
   Guard guard() const;
+  Oversight& oversight() const { return oversight_; }
   /// This process alone, if there is none.
   Group group() const;
   bool is_backward() const { return backward_; }
@@ -75,6 +83,7 @@ class Call {
   /// In a backward pass: whether autograd finds it safe to write over the first argument.
   bool may_overwrite() const { return ((*this)["needs"].toInt() & kMayOverwrite) != 0; }
   static constexpr int64_t kMayOverwrite = int64_t{1} << 32;
+  bool needs_gradient(int k) const { return (((*this)["needs"].toInt() >> k) & 1) != 0; }
   /// In a backward pass: room for the gradient of argument k, or undefined if none is needed.
   at::Tensor gradient_for(int k, const Input& argument) const;
 
@@ -91,6 +100,7 @@ class Call {
   const c10::FunctionSchema& schema_;
   c10::ArrayRef<c10::IValue> arguments_;
   bool backward_;
+  mutable Oversight oversight_;
   mutable Input first_;
 };
 

@@ -82,7 +82,7 @@ Tensors tanh_backward(const Call& call) {
 }  // namespace
 
 Operators density_operators() {
-  const std::string rest = "Tensor? mask=None, *, str on_nonfinite='skip'";
+  const std::string rest = "Tensor? mask=None, *, str on_nonfinite='guard'";
   return {{"log1mexp", "Tensor x, " + rest, kGuardedResult, log1mexp_forward, {log1mexp_backward}},
           {"tanh_normal_log_prob",
            "Tensor u, Tensor loc, Tensor scale, " + rest,

@@ -96,7 +96,7 @@ Tensors differentiable_gradients(const Call& call) {
 template <bool kJensenShannon>
 Operator divergence(const char* name) {
   return {name,
-          "Tensor p_logits, Tensor q_logits, Tensor? mask=None, *, str on_nonfinite='skip'",
+          "Tensor p_logits, Tensor q_logits, Tensor? mask=None, *, str on_nonfinite='guard'",
           "(Tensor value, Tensor health, Tensor valid, Tensor normalizers, Tensor halves)",
           divergence_forward<kJensenShannon>,
           {.kernel = divergence_backward<kJensenShannon>,

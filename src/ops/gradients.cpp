@@ -158,20 +158,26 @@ Tensors clip_grad_norm(const Call& call) {
     if (!gradients[k].is_contiguous_or_false())
       call.check_writable({gradients[k], scan.name_of(k).c_str()});
   }
-  const auto copies = call["copies"].isNone() ? std::vector<int64_t>() : call["copies"].toIntVector();
+  const auto copies =
+      call["copies"].isNone() ? std::vector<int64_t>() : call["copies"].toIntVector();
   for (const int64_t k : copies) {
     if (k < 0 || k >= std::ssize(gradients))
       call.refuse("copies", fmt::format("be indices of the {} gradients", gradients.size()),
                   std::to_string(k));
   }
   const at::ScalarType dtype = float64 ? at::kDouble : at::kFloat;
+  // After a bad value the step is dropped, whole, so that an optimizer cannot spread it.
+  const double bad_root = call.guard().policy == math::Policy::kPropagate ? 1 : 0;
+  call.oversight().any_is_most = true;
   const bool alone = call["group"].isNone() && copies.empty();
   if (const at::Tensor& first = gradients[0];
       first.is_meta() || (alone && scan.has_summary_kernel())) {
     const at::Tensor norm = new_tensor(first, {}, dtype), root = new_tensor(first, {}, at::kDouble);
     const at::Tensor health = new_tensor(first, {kernels::kHealthWords}, at::kLong);
     if (!first.is_meta()) {
-      scan.summarize({.limit = limit, .root = root.mutable_data_ptr<double>()}, norm, health);
+      scan.summarize(
+          {.limit = limit, .root = root.mutable_data_ptr<double>(), .bad_root = bad_root}, norm,
+          health);
       rescale(gradients, root);
     }
     return {norm, health};
@@ -186,7 +192,7 @@ Tensors clip_grad_norm(const Call& call) {
   const at::Tensor good = health[kernels::kBad].eq(0);
   const at::Tensor value = norm.value();
   const at::Tensor root = norm.energy.rsqrt().mul(limit).sqrt().div(norm.peak.sqrt());
-  rescale(gradients, at::where(good.logical_and(value.gt(limit)), root.clamp_max(1), 1));
+  rescale(gradients, at::where(good, at::where(value.gt(limit), root.clamp_max(1), 1), bad_root));
   health[kernels::kSaturated].copy_(good.logical_and(value.gt(largest_of(dtype))));
   return {at::where(good, value.clamp_max(largest_of(dtype)), math::kNan).to(dtype), health};
 }
@@ -194,7 +200,7 @@ Tensors clip_grad_norm(const Call& call) {
 }  // namespace
 
 Operators gradient_operators() {
-  const std::string options = "*, str[]? names=None, str on_nonfinite='skip'";
+  const std::string options = "*, str[]? names=None, str on_nonfinite='guard'";
   return {{"scan_tensors", "Tensor[] tensors, " + options,
            "(Tensor sizes, Tensor counts, Tensor total_norm, Tensor health)", scan_tensors},
           {"clip_grad_norm_",

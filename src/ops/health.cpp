@@ -12,6 +12,8 @@
 #include <cstring>
 #include <sstream>
 
+#include "ops/flags.h"
+
 namespace rlguard::ops {
 namespace {
 
@@ -49,15 +51,30 @@ std::string subscript(const Label& label, int64_t argument, int64_t index) {
 }
 
 std::string culprit_text(const Label& label, int64_t key) {
-  const int64_t argument = key % Culprit::kPerIndex / Culprit::kPerArgument;
+  const int64_t argument = Culprit::argument_of(key);
   const char* faults[Culprit::kPerArgument] = {"", "nan", "inf", "-inf", "out of domain",
                                                "", "",    ""};
   const int64_t index = key / Culprit::kPerIndex;
+  const std::string origin = label.origin > 0 ? fmt::format(" on rank {}", label.origin - 1) : "";
+  if (argument > Culprit::kOffsets) {
+    return fmt::format("{}, so the whole batch{} was masked out",
+                       flags_rule(static_cast<int>(argument)), origin);
+  }
   const std::string element = argument == Culprit::kOffsets ? fmt::format("offsets[{}]", index)
                                                             : name_in(label, argument + 1) +
                                                                   subscript(label, argument, index);
-  const std::string origin = label.origin > 0 ? fmt::format(" on rank {}", label.origin - 1) : "";
   return fmt::format("{} is {}{}", element, faults[key % Culprit::kPerArgument], origin);
+}
+
+/// False once a health's words have been written to, or added up as plain numbers.
+bool is_intact(const Label& label, const int64_t* words) {
+  const int64_t key = words[kernels::kCulprit], fault = key % Culprit::kPerArgument;
+  const bool has_culprit = key >= 0 && Culprit::argument_of(key) < Culprit::kArguments &&
+                           fault >= math::kIsNan && fault <= math::kOutOfDomain;
+  const std::string operation = name_in(label, 0);
+  const auto in_a_name = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
+  return std::ranges::all_of(operation, in_a_name) &&
+         (words[kernels::kBad] == 0 || (has_culprit && !operation.empty()));
 }
 
 void set_shape(Label& label, const at::Tensor& data) {
@@ -184,11 +201,15 @@ at::Tensor health_across(const Group& group, const at::Tensor& own) {
   return group.name().has_value() ? merge_ranks_healths(group.gather(own)) : own;
 }
 
+at::Tensor sum_healths(const std::vector<at::Tensor>& healths) {
+  return add_rows(at::stack(healths));
+}
+
 at::Tensor add_healths(const at::Tensor& earlier, const at::Tensor& later) {
   TORCH_CHECK_VALUE(earlier.device() == later.device(),
                     "Health: both terms of a sum must be on one device, but got ", earlier.device(),
                     " and ", later.device());
-  return add_rows(at::stack({earlier, later}));
+  return sum_healths({earlier, later});
 }
 
 std::string describe(const at::Tensor& health) {
@@ -203,6 +224,12 @@ std::string describe(const at::Tensor& health) {
   const char* unit = label.unit == Label::kPositions ? "kept positions"
                      : label.unit == Label::kRows    ? "rows"
                                                      : "elements";
+  if (!is_intact(label, words)) {
+    return fmt::format(
+        "{} of {} bad, {} saturated; the culprit is lost, since this health was altered. "
+        "Add healths with +, and across ranks with merge_across",
+        bad, kept, saturated);
+  }
   if (label.names[0] == 0) return "ok; nothing seen";
 
   std::string text = name_in(label, 0) + ": ";

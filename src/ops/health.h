@@ -39,6 +39,7 @@ at::Tensor health_across(const Group& group, const at::Tensor& own);
 
 /// Adds the counts and keeps the earlier culprit.
 at::Tensor add_healths(const at::Tensor& earlier, const at::Tensor& later);
+at::Tensor sum_healths(const std::vector<at::Tensor>& healths);
 
 /// Waits for the device.
 std::string describe(const at::Tensor& health);

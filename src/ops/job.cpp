@@ -6,6 +6,8 @@
 
 #include <cstring>
 
+#include "kernels/flags.h"
+#include "ops/faults.h"
 #include "ops/health.h"
 #include "ops/lowering.h"
 #include "ops/scoped_backend.h"
@@ -39,6 +41,13 @@ at::Tensor dense(const at::Tensor& tensor, at::IntArrayRef sizes) {
   return tensor.reshape(aligned).expand(sizes).contiguous();
 }
 
+/// Whether the kernel's health is that of a whole guarded call, which no other kernel has noted.
+bool gives_final_health(const Job& job) {
+  const Oversight* oversight = job.guard.oversight;
+  return oversight != nullptr && oversight->guards && !oversight->noted && job.guard.reports &&
+         job.whole == nullptr && job.ranks() == 0;
+}
+
 void launch_on(kernels::Backend::Kernel kernel, const Job& job, kernels::Launch launch) {
   TorchServices services(job.data().device(), job.group);
   if (lower(job, launch)) return kernel(launch, services);
@@ -70,6 +79,14 @@ const kernels::Backend* backend_for(const at::Tensor& data) {
   return data.is_cuda() && has_cuda_streams() ? kernels::cuda_backend() : nullptr;
 }
 
+double stand_in_of(const Job& job, int k) {
+  if (k < 0 || !job.has_stand_ins || !job.inputs[k].tensor.defined()) return math::kNan;
+  const at::ScalarType dtype = job.inputs[k].tensor.scalar_type();
+  constexpr auto kStandIn = static_cast<float>(math::kStandIn);
+  if (dtype == at::kHalf) return at::Half(kStandIn);
+  return dtype == at::kBFloat16 ? static_cast<float>(at::BFloat16(kStandIn)) : kStandIn;
+}
+
 bool reads_without_waiting(const at::Tensor& tensor) {
   const kernels::Backend* backend = backend_for(tensor);
   return backend != nullptr && backend->on_host;
@@ -97,6 +114,17 @@ at::Tensor run_formula(FormulaInfo formula, const Job& job, const void* params) 
   if (const kernels::Backend* backend = backend_for(data)) {
     launch.health = health.defined() ? health.mutable_data_ptr<int64_t>() : nullptr;
     launch.in_place = !job.outputs.empty() && job.outputs[0].is_same(data);
+    launch.stand_in = stand_in_of(job, formula.behavior_input);
+    c10::SmallVector<kernels::DoubtedFlags, 1> doubted;
+    for (const auto& [flags, argument] : job.doubted()) {
+      doubted.push_back(
+          {{const_cast<void*>(flags.const_data_ptr()), flags.numel(), dtype_of(flags)}, argument});
+    }
+    launch.doubted = doubted.data();
+    launch.doubted_count = static_cast<int>(doubted.size());
+    if (!backend->on_host && gives_final_health(job)) {
+      launch.fault_log = note_in_kernel(*job.guard.oversight, *backend);
+    }
     launch_on(formula.draws ? backend->draw : backend->run, job, launch);
   } else {
     portable::run(formula.index, job, params, launch.label, health);

@@ -31,12 +31,27 @@ struct Input {
 
 inline Input constant(double value) { return {{}, nullptr, value}; }
 
+/// What all the jobs of one call share.
+struct Oversight {
+  struct Flags {
+    at::Tensor values;
+    int argument;
+  };
+  c10::SmallVector<Flags, 1> doubted;  ///< See kernels::DoubtedFlags.
+
+  bool guards = false;  ///< The policy is "guard", and this is the forward pass.
+  int log = 0;          ///< See kernels::FaultLogEntry, for this and the next.
+  bool any_is_most = false;
+  bool noted = false;  ///< A kernel has that in hand.
+};
+
 /// How an operation treats bad values.
 struct Guard {
   std::string_view operation;
   math::Policy policy = math::Policy::kSkip;
   bool raises = false;
   bool reports = true;  ///< False in backward passes, which make no health.
+  Oversight* oversight = nullptr;
 };
 
 /// `inputs[0]` gives the data's shape. Row operands have that shape without `dim`, or one element
@@ -72,11 +87,21 @@ struct Job {
   /// Of a row that ranks share; culprits are named by their place in it.
   std::optional<int64_t> shared_length;
 
+  /// Clear if the formula's kBehaviorInput is no sampler's own report.
+  bool has_stand_ins = true;
+
+  c10::ArrayRef<Oversight::Flags> doubted() const {
+    return guard.oversight != nullptr ? guard.oversight->doubted
+                                      : c10::ArrayRef<Oversight::Flags>();
+  }
   int ranks() const { return group.name().has_value() ? static_cast<int>(group.size()) : 0; }
 
   const at::Tensor& data() const { return inputs[0].tensor; }
   int64_t row_dim() const { return dim >= 0 ? dim : std::max<int64_t>(data().dim() - 1, 0); }
 };
+
+/// math::kStandIn as input `k` would hold it, or NaN.
+double stand_in_of(const Job& job, int k);
 
 /// Null for the portable back end.
 const kernels::Backend* backend_for(const at::Tensor& data);
@@ -88,6 +113,7 @@ struct FormulaInfo {
   int index;
   bool counts_rows;
   bool recurs;
+  int behavior_input;
   bool draws;  ///< See kernels/draws.h.
 };
 
@@ -100,7 +126,7 @@ void raise_if_asked(const Guard& guard, const at::Tensor& health);
 template <class F>
 at::Tensor run(const Job& job, const typename F::Params& params = {}) {
   return run_formula({kernels::Catalog::index_of<F>(), F::kCountsRows, F::kRecurs,
-                      std::is_same_v<F, math::PlanDraws>},
+                      F::kBehaviorInput, std::is_same_v<F, math::PlanDraws>},
                      job, &params);
 }
 

@@ -52,9 +52,18 @@ class LinearScoring {
   Tensors backward() {
     Tensors gradients{call_.gradient_for(0, hidden_), call_.gradient_for(1, weight_)};
     if (bias_.tensor.defined()) gradients.push_back(call_.gradient_for(2, bias_));
-    if (hidden_.tensor.is_meta()) return gradients;
-    scoring_.add_incoming_gradients();
+    const auto temperature = static_cast<int>(gradients.size());
+    if (!hidden_.tensor.is_meta()) {
+      scoring_.add_incoming_gradients(temperature);
+      fill_in(gradients);
+    }
+    gradients.push_back(scoring_.temperature_gradient(temperature));
+    return gradients;
+  }
 
+ private:
+  /// Those of the hidden states, the weight and any bias.
+  void fill_in(const Tensors& gradients) {
     // Sums over chunks are kept in the compute type.
     Tensors sums(3);
     for (size_t k = 0; k < gradients.size(); ++k) {
@@ -66,6 +75,7 @@ class LinearScoring {
     }
     each_chunk([&](int64_t first, const Job& chunk, const at::Tensor& hidden) {
       const at::Tensor& of_logits = chunk.data();
+      scoring_.differentiate_temperature(chunk);
       run_gradient<math::TokenLogProbsGradient>(chunk, scoring_.params(), {of_logits});
       if (sums[2].defined()) sums[2].add_(of_logits.sum(0));
       const at::Tensor scale = scale_for_float16(of_logits);
@@ -87,10 +97,8 @@ class LinearScoring {
     for (size_t k = 1; k < gradients.size(); ++k) {
       if (gradients[k].defined()) gradients[k].copy_(sums[k]);
     }
-    return gradients;
   }
 
- private:
   Input logits_stand_in() const {
     const at::Tensor &hidden = hidden_.tensor, &weight = weight_.tensor;
     if (hidden.dim() == 0) call_.refuse("hidden", "have a last dimension", "shape []");
@@ -221,6 +229,7 @@ Operator linear_operator() {
           [](const Call& call) { return LinearScoring(call, kHasBias).forward(); },
           {.kernel = [](const Call& call) { return LinearScoring(call, kHasBias).backward(); },
            .inputs = kHasBias ? 3 : 2,
+           .option = "temperature_tensor",
            .outputs = 2,
            .saved = 1}};
 }

@@ -31,7 +31,7 @@ Tensors log_ratio_backward(const Call& call) {
 Operators log_ratio_operators() {
   return {{"masked_log_ratio",
            "Tensor log_p, Tensor log_q, Tensor? mask=None, *, float? clamp=20.0, "
-           "str on_nonfinite='skip'" +
+           "str on_nonfinite='guard'" +
                offsets_argument(),
            kGuardedResult,
            log_ratio_forward,

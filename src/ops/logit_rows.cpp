@@ -54,4 +54,13 @@ at::Tensor add_row_state(Job& job, int count) {
   return state;
 }
 
+at::Tensor room_for_row_gradients(const Job& job) {
+  return per_row(job, can_widen_sums(job) ? at::kDouble : compute_dtype(job));
+}
+
+void sum_row_gradients(const at::Tensor& rows, const at::Tensor& gradient) {
+  const bool column = gradient.dim() > rows.dim();
+  gradient.copy_((column ? rows.unsqueeze(-1) : rows).sum_to_size_symint(gradient.sym_sizes()));
+}
+
 }  // namespace rlguard::ops

@@ -27,4 +27,10 @@ void keep_rows_with_gradient(Job& job, const at::Tensor& marks);
 /// Room for `count` values for each row, which become the job's next row outputs.
 at::Tensor add_row_state(Job& job, int count);
 
+/// Room for each row's gradient of a setting, in a dtype in which they can be added up.
+at::Tensor room_for_row_gradients(const Job& job);
+
+/// Adds those up into `gradient`, which has the setting's shape.
+void sum_row_gradients(const at::Tensor& rows, const at::Tensor& gradient);
+
 }  // namespace rlguard::ops

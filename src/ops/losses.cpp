@@ -36,6 +36,7 @@ Tensors policy_loss(const Call& call) {
   const bool by_rows = kind == Kind::kGspo || kind == Kind::kSapo || kind == Kind::kGmpo;
   LossJob job(call, {log_probs, old, advantages, weights},
               by_rows ? kSeqMeanTokenMean : kTokenMean);
+  if (call["old_log_probs"].isNone()) job.on_policy();
   switch (kind) {
     case Kind::kPpo:
       return job.by_token<math::Ppo>(params);
@@ -65,7 +66,9 @@ Tensors kl_estimate(const Call& call) {
       kKinds[chosen % std::size(kKinds)],
       call.flag("straight_through") || chosen >= std::size(kKinds), call.bound("cap", kPositive),
       call.number("clamp", {0, 80, true, "greater than 0 and at most 80"})};
-  return LossJob(call, {log_probs, reference}, kTokenMean).by_token<math::Kl>(params);
+  return LossJob(call, {log_probs, reference}, kTokenMean)
+      .of_difference()
+      .by_token<math::Kl>(params);
 }
 
 Tensors value_loss(const Call& call) {
@@ -84,15 +87,15 @@ Tensors aggregate(const Call& call) {
 
 /// The same kernel serves both directions.
 Operator loss(const char* name, const std::string& leading, const std::string& trailing,
-              Kernel kernel) {
+              Kernel kernel, int inputs = 1) {
   return {name,
           leading +
               "str? reduction=None, float? denominator=None, Tensor? denominator_tensor=None, " +
-              trailing + "str on_nonfinite='skip'" + offsets_argument(),
+              trailing + "str on_nonfinite='guard'" + offsets_argument(),
           "(Tensor value, Tensor valid, Tensor metrics, Tensor health, Tensor divisor, Tensor "
           "row_counts, Tensor row_factors)",
           kernel,
-          {.kernel = kernel, .saved = 4}};
+          {.kernel = kernel, .inputs = inputs, .saved = 4}};
 }
 
 }  // namespace
@@ -107,7 +110,7 @@ Operators loss_operators() {
       loss("kl_estimate",
            "Tensor log_probs, Tensor ref_log_probs, Tensor? mask=None, *, str kind='k3', float? "
            "cap=None, bool straight_through=False, ",
-           "float clamp=20.0, ", kl_estimate),
+           "float clamp=20.0, ", kl_estimate, 2),
       loss("value_loss",
            "Tensor values, Tensor old_values, Tensor returns, Tensor? mask=None, *, float? "
            "clip=0.5, ",

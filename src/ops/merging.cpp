@@ -33,30 +33,37 @@ Tensors merge_stats(const Tensors& all, double correction) {
   each.low = all[5];
   each.high = all[6];
   const math::Moments<Lanes> whole = merged(each);
-  // A propagated NaN may come from a rank that used nothing.
-  const at::Tensor poison = all[1].mul(0).sum(0);
-  Tensors results{all[0].sum(0)};
+  // A propagated NaN may come from a rank that used nothing, and shows in its sum. That of "guard"
+  // does not, and stands only if no rank used anything.
+  const at::Tensor poison = all[4].mul(0).sum(0), count_of_all = all[0].sum(0);
+  const at::Tensor or_dead = at::where(count_of_all.gt(0), poison, all[1].mul(0).sum(0));
+  Tensors results{count_of_all};
   for (const Lanes& x :
        {mean_of(whole), deviation_of(whole, correction), variance_of(whole, correction),
         Lanes(all[4].sum(0)), whole.low, whole.high}) {
-    results.push_back(x.tensor.add(poison));
+    results.push_back(x.tensor.add(or_dead));
   }
+  results[4] = all[4].sum(0);
   return results;
 }
 
 Tensors merge_running(const Tensors& all) {
   const math::Moments<Lanes> whole =
       merged(math::moments_of<Lanes>(all[0].to(at::kDouble), all[1], all[2]));
-  return {all[0].sum(0), mean_of(whole).tensor, variance_of(whole, 0).tensor};
+  const at::Tensor wraps = all[0].to(at::kDouble).sum(0).ge(0x1p63);
+  return {all[0].sum(0).masked_fill(wraps, INT64_MAX), mean_of(whole).tensor,
+          variance_of(whole, 0).tensor};
 }
 
 Tensors merge_means(const Tensors& all) {
   const at::Tensor count = all[0].sum(0);
   const at::Tensor shares = at::where(count.gt(0), all[0].to(at::kDouble).div(count), 0);
   Tensors results{count};
+  // A rank with nothing to count may give the NaN of an empty mean, which stands if all have
+  // nothing.
+  const at::Tensor ignored = shares.eq(0).logical_and(count.gt(0));
   for (size_t k = 1; k < all.size(); ++k)
-    // A rank with nothing to count may give the NaN of an empty mean.
-    results.push_back(all[k].mul(shares).masked_fill(shares.eq(0), 0).sum(0));
+    results.push_back(all[k].mul(shares).masked_fill(ignored, 0).sum(0));
   return results;
 }
 
@@ -85,6 +92,34 @@ void check(const MergeItem& item) {
   }
 }
 
+/// The kinds, shapes and names, which all ranks must share.
+std::string outline_of(const std::vector<MergeItem>& items) {
+  constexpr const char* kKinds[] = {"Health", "Stats", "RunningStats", "Means", "Tensor"};
+  std::string outline;
+  for (const MergeItem& item : items) {
+    outline += c10::str(outline.empty() ? "" : ", ", kKinds[item.kind],
+                        item.kind == MergeItem::kMeans ? "(" + item.names + ")"
+                                                       : c10::str(item.tensors[0].sizes()));
+  }
+  return outline;
+}
+
+/// Gathers the words of all ranks, with a hash of the outline. The padding lets ranks that differ
+/// by some metrics still meet in the collective, and so all get the error.
+at::Tensor gather_alike(const Group& group, Tensors words, const std::string& outline) {
+  constexpr int64_t kPadding = 1024;
+  int64_t count = 0;
+  for (const at::Tensor& some : words) count += some.numel();
+  const auto hash = static_cast<int64_t>(std::hash<std::string>()(outline));
+  words.push_back(words[0].new_full({kPadding - count % kPadding}, hash));
+  at::Tensor gathered = group.gather(at::cat(words));
+  TORCH_CHECK_VALUE(group.size() == 1 || gathered.select(1, -1).eq(hash).all().item<bool>(),
+                    "merge_across: items must have the same kinds, shapes and metric names on all "
+                    "ranks, but rank ",
+                    group.rank(), " has ", outline, " and another has not");
+  return gathered;
+}
+
 }  // namespace
 
 void merge_across(std::vector<MergeItem>& items, const Group& group) {
@@ -108,7 +143,7 @@ void merge_across(std::vector<MergeItem>& items, const Group& group) {
       words.push_back(tensor.reshape({-1}).to(home, wide(tensor)).view(at::kLong));
     }
   }
-  const at::Tensor gathered = group.gather(at::cat(words));
+  const at::Tensor gathered = gather_alike(group, words, outline_of(items));
 
   const portable::ConstantScope constants(at::TensorOptions(home).dtype(at::kDouble));
   int64_t next = 0;

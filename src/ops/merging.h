@@ -20,9 +20,11 @@ struct MergeItem {
   Kind kind;
   std::vector<at::Tensor> tensors;  ///< An undefined health has seen nothing.
   double correction = 0;
+  std::string names;  ///< Of the means, in one text.
 };
 
-/// Replaces the tensors by new ones, of the same dtypes and on the same devices.
+/// Replaces the tensors by new ones, of the same dtypes and on the same devices. It waits for
+/// the collective, to see that all ranks brought the same items.
 void merge_across(std::vector<MergeItem>& items, const Group& group);
 
 }  // namespace rlguard::ops

@@ -104,10 +104,10 @@ Tensors group_normalize(const Call& call) {
 
 Operators normalize_operators() {
   const std::string group_options =
-      ", *, str baseline='mean', bool scale=True, float eps=1e-06, str on_nonfinite='skip'";
+      ", *, str baseline='mean', bool scale=True, float eps=1e-06, str on_nonfinite='guard'";
   return {
       {"l2_normalize",
-       "Tensor x, Tensor? mask=None, *, int dim=-1, str on_nonfinite='skip'" + offsets_argument(),
+       "Tensor x, Tensor? mask=None, *, int dim=-1, str on_nonfinite='guard'" + offsets_argument(),
        kGuardedResult,
        l2_forward,
        {l2_backward}},
@@ -118,7 +118,7 @@ Operators normalize_operators() {
        .random = true},
       {"whiten",
        "Tensor x, Tensor? mask=None, *, int? dim=None, float eps=1e-08, float correction=1.0, "
-       "bool center=True, str on_nonfinite='skip'" +
+       "bool center=True, str on_nonfinite='guard'" +
            offsets_argument() + group_argument(),
        kGuardedResult,
        whiten_forward,

@@ -15,6 +15,8 @@ struct Derivative {
   /// operator `_<name>_backward`, and sees all the forward arguments.
   Kernel kernel = nullptr;
   int inputs = 1;
+  /// An optional tensor argument that gets one more gradient, after those.
+  const char* option = nullptr;
   int outputs = 1;  ///< The first results are the differentiable ones.
   int saved = 0;    ///< The last results are there for the backward pass.
   /// Backward sees the first result in place of the first argument. An in-place operator does not

@@ -5,6 +5,7 @@
 #include <torch/library.h>
 
 #include "ops/autograd.h"
+#include "ops/faults.h"
 
 namespace rlguard::ops {
 namespace {
@@ -26,18 +27,35 @@ const Operators& all_operators() {
   return all;
 }
 
+std::string_view operation_of(const Operator& definition) {
+  std::string_view name = definition.name;
+  if (name.starts_with('_')) name.remove_prefix(1);
+  return name.substr(0, name.find('.'));
+}
+
 class DeviceKernel : public c10::OperatorKernel {
  public:
   DeviceKernel(const Operator& definition, bool backward)
-      : definition_(definition), backward_(backward) {}
+      : definition_(definition), backward_(backward) {
+    const std::string_view returns = definition.returns;
+    const size_t health = returns.find("Tensor health");
+    if (backward || health == std::string_view::npos) return;
+    health_ = std::ranges::count(returns.substr(0, health), ',');
+    fault_log_ = fault_log_of(operation_of(definition));
+    const c10::FunctionSchema schema =
+        torch::schema(("f(" + definition.arguments + ") -> ()").c_str());
+    group_ = schema.argumentIndexWithName("group");
+  }
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) const {
     const size_t count = op.schema().arguments().size();
-    std::string_view name = definition_.name;
-    if (name.starts_with('_')) name.remove_prefix(1);
-    const Call call(name.substr(0, name.find('.')), op.schema(), torch::jit::last(*stack, count),
-                    backward_);
+    const std::string_view name = operation_of(definition_);
+    const auto arguments = torch::jit::last(*stack, count);
+    const Call call(name, op.schema(), arguments, backward_,
+                    fault_log_ + static_cast<int>(streak_of(arguments)));
     Tensors results = backward_ ? definition_.derivative.kernel(call) : definition_.kernel(call);
+    if (call.oversight().guards && !results[health_].is_meta())
+      oversee(call.oversight(), results[health_]);
     // A schema cannot leave a result out, so one that was not asked for is empty.
     for (at::Tensor& result : results) {
       if (result.defined()) continue;
@@ -50,8 +68,17 @@ class DeviceKernel : public c10::OperatorKernel {
   }
 
  private:
+  Streak streak_of(c10::ArrayRef<c10::IValue> arguments) const {
+    if (group_ && !arguments[*group_].isNone()) return Streak::kShared;
+    const bool differentiated = arguments[0].isTensor() && arguments[0].toTensor().requires_grad();
+    return differentiated ? Streak::kDifferentiated : Streak::kPlain;
+  }
+
   const Operator& definition_;
   bool backward_;
+  int64_t health_ = 0;  ///< Its place among the results.
+  int fault_log_ = 0;
+  std::optional<int> group_;  ///< And its place among the arguments.
 };
 
 class AutogradKernel : public c10::OperatorKernel {
@@ -84,6 +111,28 @@ void bump_versions(const c10::OperatorHandle& op, Stack* stack) {
   op.callBoxed(stack);
 }
 
+/// PyTorch's own way with a negated view needs the operator to return what it writes.
+void resolve_negations(const c10::OperatorHandle& op, Stack* stack) {
+  const auto& declared = op.schema().arguments();
+  std::vector<std::pair<at::Tensor, at::Tensor>> written;
+  for (size_t i = 0; i < declared.size(); ++i) {
+    const auto resolved = [&](const at::Tensor& given) {
+      if (!given.defined() || !given.is_neg()) return given;
+      at::Tensor plain = given.resolve_neg();
+      if (declared[i].alias_info() != nullptr) written.emplace_back(given.tensor_data(), plain);
+      return plain;
+    };
+    c10::IValue& argument = torch::jit::peek(*stack, i, declared.size());
+    if (argument.isTensor()) argument = resolved(argument.toTensor());
+    if (!argument.isTensorList()) continue;
+    Tensors list = argument.toTensorVector();
+    std::ranges::transform(list, list.begin(), resolved);
+    argument = list;
+  }
+  op.callBoxed(stack);
+  for (const auto& [given, plain] : written) given.copy_(plain);
+}
+
 template <class Functor, class... Arguments>
 torch::CppFunction boxed(c10::DispatchKey key, const Arguments&... arguments) {
   return torch::dispatch(
@@ -107,7 +156,8 @@ std::string numbered(std::string_view prefix, int count) {
 void define_backward(torch::Library& library, const Operator& definition) {
   const Derivative& derivative = definition.derivative;
   const std::string name = backward_name(definition.name);
-  std::string returns = numbered("Tensor gradient", derivative.inputs);
+  std::string returns =
+      numbered("Tensor gradient", derivative.inputs + (derivative.option != nullptr ? 1 : 0));
   returns.resize(returns.size() - 2);
   const std::string schema = fmt::format(
       "{}(int needs, {}{}{}) -> ({})", name, numbered("Tensor? grad", derivative.outputs),
@@ -137,6 +187,9 @@ void define(torch::Library& library, const Operator& definition) {
   if (definition.arguments.find('!') != std::string::npos) {
     library.impl(name, torch::dispatch(c10::DispatchKey::ADInplaceOrView,
                                        torch::CppFunction::makeFromBoxedFunction<bump_versions>()));
+    library.impl(name,
+                 torch::dispatch(c10::DispatchKey::Negative,
+                                 torch::CppFunction::makeFromBoxedFunction<resolve_negations>()));
   } else if (definition.derivative.kernel != nullptr) {
     // An in-place operator shares this with its twin.
     define_backward(library, definition);

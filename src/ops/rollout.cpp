@@ -136,7 +136,7 @@ Tensors metrics(const Call& call) {
 
 Operators rollout_operators() {
   const std::string inputs = "Tensor log_probs, Tensor rollout_log_probs, Tensor? mask=None, *, ";
-  const std::string rest = "float? veto=None, float clamp=20.0, str on_nonfinite='skip'" +
+  const std::string rest = "float? veto=None, float clamp=20.0, str on_nonfinite='guard'" +
                            offsets_argument() + group_argument();
   return {
       {"rollout_correction",

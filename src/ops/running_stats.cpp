@@ -55,8 +55,9 @@ at::Tensor absorb(Job job, const State& state, const State& other) {
   at::Tensor health = run<math::RunningUpdate>(job);
   state.mean.tensor.copy_(job.row_outputs[0].view_as(state.mean.tensor));
   state.var.tensor.copy_(job.row_outputs[1].view_as(state.mean.tensor));
-  state.count.tensor.add_(other.count.tensor.defined() ? other.count.tensor
-                                                       : used.view_as(state.mean.tensor));
+  const at::Tensor& count = state.count.tensor;
+  const at::Tensor more = other.count.tensor.defined() ? other.count.tensor : used.view_as(count);
+  count.add_(more.minimum(count.neg().add(INT64_MAX)));  // It stops there.
   return health;
 }
 
@@ -173,8 +174,8 @@ Tensors normalize_backward(const Call& call) {
 Operators running_stats_operators() {
   const std::string state = "Tensor(a!) count, Tensor(b!) mean, Tensor(c!) var, ";
   return {
-      {"running_stats_update", state + "Tensor x, Tensor? mask=None, *, str on_nonfinite='skip'",
-       "Tensor", update},
+      {"running_stats_update", state + "Tensor x, Tensor? mask=None, *, str on_nonfinite='guard'",
+       "Tensor health", update},
       {"running_stats_merge", state + "Tensor other_count, Tensor other_mean, Tensor other_var",
        "()", merge},
       {"_running_stats_load",
@@ -183,7 +184,7 @@ Operators running_stats_operators() {
        "()", load},
       {"running_stats_normalize",
        "Tensor x, Tensor count, Tensor mean, Tensor var, Tensor? mask=None, *, float eps=1e-08, "
-       "float? clip=None, str on_nonfinite='skip'",
+       "float? clip=None, str on_nonfinite='guard'",
        kGuardedResult,
        normalize_forward,
        {normalize_backward}},

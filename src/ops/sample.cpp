@@ -81,7 +81,7 @@ Operators sample_operators() {
                "float? top_k=None, Tensor? top_k_tensor=None, float? top_p=None, Tensor? "
                "top_p_tensor=None, "
                "float? min_p=None, Tensor? min_p_tensor=None, Generator? generator=None, "
-               "int fallback_token=0, str on_nonfinite='skip'",
+               "int fallback_token=0, str on_nonfinite='guard'",
            .returns = "(Tensor value, Tensor log_prob, Tensor valid, Tensor health)",
            .kernel = sample,
            .random = true}};

@@ -26,7 +26,7 @@ Tensors screen(const Call& call) {
 
 Operators screen_operators() {
   return {{"screen",
-           "Tensor[] tensors, Tensor? mask=None, *, str on_nonfinite='skip'" + offsets_argument(),
+           "Tensor[] tensors, Tensor? mask=None, *, str on_nonfinite='guard'" + offsets_argument(),
            "(Tensor valid, Tensor health)", screen}};
 }
 

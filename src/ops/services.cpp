@@ -28,14 +28,17 @@ GetStream stream_getter() {
 
 bool has_cuda_streams() { return stream_getter() != nullptr; }
 
-void refuse_capture(const char* caller, at::Device device) {
-  if (!device.is_cuda() || !has_cuda_streams()) return;
-  static const auto is_capturing =
-      loaded_function<IsCapturing>("libcuda.so.1", "cuStreamIsCapturing");
+bool is_capturing(at::Device device) {
+  if (!device.is_cuda() || !has_cuda_streams()) return false;
+  static const auto ask = loaded_function<IsCapturing>("libcuda.so.1", "cuStreamIsCapturing");
   int status = 0;
-  is_capturing(TorchServices(device).stream(), &status);
+  ask(TorchServices(device).stream(), &status);
+  return status != 0;
+}
+
+void refuse_capture(const char* caller, at::Device device) {
   TORCH_CHECK(
-      status == 0, caller,
+      !is_capturing(device), caller,
       " cannot be captured in a CUDA graph, since a replay would not count as a step. Call it "
       "outside the graph, after each replay.");
 }

@@ -13,7 +13,10 @@ namespace rlguard::ops {
 /// "cuda".
 bool has_cuda_streams();
 
-/// Throws if the current stream of `device` is being captured in a CUDA graph. `caller` keeps state
+/// Whether the current stream of `device` is being captured in a CUDA graph.
+bool is_capturing(at::Device device);
+
+/// Throws if it is. `caller` keeps state
 /// on the host, which a replay would not advance.
 void refuse_capture(const char* caller, at::Device device);
 

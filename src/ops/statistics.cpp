@@ -53,7 +53,8 @@ Tensors stats_backward(const Call& call) {
   Job job = job_along_dim_or_ranks(call);
   for (int k = 0; k < math::StatsGradient::kRowInputs; ++k)
     job.row_inputs.push_back(call.gradient(k));
-  return run_gradient<math::StatsGradient>(job, stats_params(call),
+  const bool extremes = job.row_inputs[4].tensor.defined() || job.row_inputs[5].tensor.defined();
+  return run_gradient<math::StatsGradient>(job, {stats_params(call), extremes},
                                            {call.gradient_for(0, job.inputs[0])});
 }
 
@@ -94,20 +95,20 @@ Operators statistics_operators() {
   return {
       {"masked_stats",
        "Tensor x, Tensor? mask=None, *, int? dim=None, float correction=1.0, str "
-       "on_nonfinite='skip'" +
+       "on_nonfinite='guard'" +
            offsets_argument() + group_argument(),
        "(Tensor sum, Tensor mean, Tensor var, Tensor std, Tensor min, Tensor max, Tensor count, "
        "Tensor health)",
        stats_forward,
-       {.kernel = stats_backward, .outputs = 4}},
+       {.kernel = stats_backward, .outputs = math::Stats::kRowOutputs}},
       {"masked_mean",
-       "Tensor x, Tensor? mask=None, *, int? dim=None, str on_nonfinite='skip'" +
+       "Tensor x, Tensor? mask=None, *, int? dim=None, str on_nonfinite='guard'" +
            offsets_argument() + group_argument(),
        kReducedResult,
        mean_forward,
        {mean_backward}},
       {"pearson",
-       "Tensor x, Tensor y, Tensor? mask=None, *, str on_nonfinite='skip'" + group_argument(),
+       "Tensor x, Tensor y, Tensor? mask=None, *, str on_nonfinite='guard'" + group_argument(),
        kReducedResult,
        pearson_forward,
        {.kernel = pearson_backward, .inputs = 2}},

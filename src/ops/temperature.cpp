@@ -61,12 +61,9 @@ Tensors temperature_backward(const Call& call) {
 
   const at::Tensor& of_temperature = gradients.emplace_back(call.gradient_for(1, temperature));
   if (of_temperature.defined()) {
-    job.row_outputs = {per_row(job, can_widen_sums(job) ? at::kDouble : compute_dtype(job))};
+    job.row_outputs = {room_for_row_gradients(job)};
     run<math::TemperatureGradient>(job, temperature_params(job));
-    const at::Tensor& rows = job.row_outputs[0];
-    const bool column = of_temperature.dim() > rows.dim();
-    of_temperature.copy_(
-        (column ? rows.unsqueeze(-1) : rows).sum_to_size_symint(of_temperature.sym_sizes()));
+    sum_row_gradients(job.row_outputs[0], of_temperature);
   }
   return gradients;
 }
@@ -76,7 +73,7 @@ Tensors temperature_backward(const Call& call) {
 Operators temperature_operators() {
   Operators operators;
   const auto add = [&](const std::string& overload, const std::string& type, int inputs) {
-    const std::string rest = " logits, " + type + " temperature, *, str on_nonfinite='skip'";
+    const std::string rest = " logits, " + type + " temperature, *, str on_nonfinite='guard'";
     const std::string returns = "Tensor valid, Tensor health, Tensor divisors)";
     const Derivative derivative{
         .kernel = temperature_backward, .inputs = inputs, .saved = 1, .reads_result = true};

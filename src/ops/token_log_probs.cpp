@@ -7,8 +7,8 @@ TokenScoring::TokenScoring(const Call& call, const Input& logits) : call_(call) 
   if (tokens.tensor.sym_sizes() != logits.tensor.sym_sizes().slice(0, logits.tensor.dim() - 1)) {
     call.refuse_shape(tokens, "have all dimensions but the last of", logits);
   }
-  const Input temperature = read_row_setting(call, "temperature", Kinds::kNumeric,
-                                             call["temperature"].toDouble(), logits);
+  const Input& temperature = temperature_ = read_row_setting(
+      call, "temperature", Kinds::kNumeric, call["temperature"].toDouble(), logits);
   dtype_ = has_float64({logits, temperature}) ? at::kDouble : at::kFloat;
   job_ = {.guard = call.guard(),
           .float64 = dtype_ == at::kDouble || needs_float64(temperature),
@@ -21,7 +21,7 @@ std::string TokenScoring::arguments(const std::string& own_options) {
   return "Tensor tokens, Tensor? mask=None, *, float temperature=1.0, Tensor? "
          "temperature_tensor=None, "
          "int ignore_index=-100, bool entropy=True, " +
-         own_options + ", str on_nonfinite='skip'";
+         own_options + ", str on_nonfinite='guard'";
 }
 
 math::TokenLogProbParams TokenScoring::params() const {
@@ -50,7 +50,8 @@ void TokenScoring::share_vocabulary() {
   }
   first_token_ = place[0];
   job_.shared_length = place[1];
-  // The forward pass has saved all that the gradient needs of the other ranks.
+  group_ = group;
+  // The forward pass has saved all that the logits' gradient needs of the other ranks.
   if (!call_.is_backward()) job_.group = group;
 }
 
@@ -69,13 +70,31 @@ Tensors TokenScoring::add_results() {
   return {job_.row_outputs[0], job_.row_outputs[1], {}, job_.row_used, state};
 }
 
-void TokenScoring::add_incoming_gradients() {
+void TokenScoring::add_incoming_gradients(int k) {
   constexpr int kTemperature = 2;
   keep_rows_with_gradient(job_, call_.saved(0)[kTemperature]);
   job_.row_inputs.clear();
   add_row_inputs(job_, call_.saved(0));
   job_.row_inputs.push_back(call_.gradient(kValue));
   job_.row_inputs.push_back(call_.flag("entropy") ? call_.gradient(kEntropy) : constant(0));
+  if (call_.needs_gradient(k)) job_.row_outputs = {room_for_row_gradients(job_)};
+}
+
+void TokenScoring::differentiate_temperature(const Job& rows) const {
+  if (rows.row_outputs.empty()) return;
+  Job shared = rows;
+  shared.group = group_;
+  run<math::TokenTemperatureGradient>(shared, params());
+}
+
+at::Tensor TokenScoring::temperature_gradient(int k) const {
+  at::Tensor gradient = call_.gradient_for(k, temperature_);
+  if (!gradient.defined() || gradient.is_meta()) return gradient;
+  sum_row_gradients(job_.row_outputs[0], gradient);
+  // A greedy row is scored at 1, whatever its temperature.
+  const at::Tensor used = temperature_.tensor.to(compute_dtype(job_));
+  return gradient.masked_fill_(
+      used.le(0).logical_and(used.isfinite()).logical_and(gradient.isnan().logical_not()), 0);
 }
 
 namespace {
@@ -100,20 +119,24 @@ Tensors log_probs_backward(const Call& call) {
   }
   TokenScoring scoring(call, logits);
   scoring.share_vocabulary();
-  scoring.add_incoming_gradients();
-  return run_gradient<math::TokenLogProbsGradient>(
-      scoring.job(), scoring.params(), {overwrites ? logits.tensor : call.gradient_for(0, logits)});
+  scoring.add_incoming_gradients(1);
+  scoring.differentiate_temperature(scoring.job());
+  const at::Tensor of_logits = overwrites ? logits.tensor : call.gradient_for(0, logits);
+  if (of_logits.defined())
+    run_gradient<math::TokenLogProbsGradient>(scoring.job(), scoring.params(), {of_logits});
+  return {of_logits, scoring.temperature_gradient(1)};
 }
 
 }  // namespace
 
 Operators token_log_prob_operators() {
-  return {{"token_log_probs",
-           "Tensor logits, " + TokenScoring::arguments("bool inplace_backward=False") +
-               group_argument() + ", int[]? shard=None",
-           TokenScoring::kReturns,
-           log_probs_forward,
-           {.kernel = log_probs_backward, .outputs = 2, .saved = 1}}};
+  return {
+      {"token_log_probs",
+       "Tensor logits, " + TokenScoring::arguments("bool inplace_backward=False") +
+           group_argument() + ", int[]? shard=None",
+       TokenScoring::kReturns,
+       log_probs_forward,
+       {.kernel = log_probs_backward, .option = "temperature_tensor", .outputs = 2, .saved = 1}}};
 }
 
 }  // namespace rlguard::ops

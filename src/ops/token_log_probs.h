@@ -15,8 +15,13 @@ class TokenScoring {
 
   /// The results, in the schema's order, with all but the health allocated and set as row outputs.
   Tensors add_results();
-  /// Turns the job into that of the gradient.
-  void add_incoming_gradients();
+  /// Turns the job into that of the gradient. If the temperature, which is autograd's input `k`,
+  /// needs one too, the job gets a row output for that.
+  void add_incoming_gradients(int k);
+  /// Fills in that row output for some or all of the rows, while their logits still stand.
+  void differentiate_temperature(const Job& rows) const;
+  /// Undefined if none is needed.
+  at::Tensor temperature_gradient(int k) const;
 
   Job& job() { return job_; }
   math::TokenLogProbParams params() const;
@@ -31,6 +36,8 @@ class TokenScoring {
  private:
   const Call& call_;
   Job job_;
+  Input temperature_;
+  Group group_;
   at::ScalarType dtype_;  ///< Of the results.
   int64_t first_token_ = 0;
 };

@@ -88,6 +88,22 @@ Tensors LossJob::add_results(int metrics, int row_factors) {
   return {value, job_.valid, means, {}, divisor, job_.row_used, factors};
 }
 
+at::Tensor LossJob::room_for_gradient() const {
+  const bool serves_both = of_difference_ && call_.needs_gradient(1);
+  return serves_both ? per_position(job_.data(), compute_dtype(job_))
+                     : call_.gradient_for(0, job_.inputs[0]);
+}
+
+Tensors LossJob::gradients_of(const at::Tensor& first) const {
+  if (!of_difference_) return {first};
+  if (!call_.needs_gradient(1)) return {first, {}};
+  const at::Tensor second = call_.gradient_for(1, job_.inputs[1]);
+  // Unlike a negation, this leaves the zeros of the padding without a sign.
+  if (!first.is_meta()) second.copy_(first.new_zeros({}).sub(first));
+  const at::Tensor own = call_.gradient_for(0, job_.inputs[0]);
+  return {own.defined() && !own.is_meta() ? own.copy_(first) : own, second};
+}
+
 void LossJob::add_incoming_gradient(int row_factors) {
   const bool per_token = reduction_.per_token;
   job_.pooled = false;

@@ -26,6 +26,15 @@ class LossJob {
   /// Says that the gradient reads the first `count` inputs only to see which positions were bad.
   LossJob& only_screens(int count);
 
+  /// Says that the loss is a function of input 0 minus input 1, so that both get a gradient.
+  LossJob& of_difference() {
+    of_difference_ = true;
+    return *this;
+  }
+
+  /// Says that input 1 is input 0 again, and no sampler's report.
+  void on_policy() { job_.has_stand_ins = false; }
+
  private:
   enum Result : uint8_t { kValue, kValid, kMetrics, kHealth, kDivisor, kRowCounts, kRowFactors };
 
@@ -33,8 +42,8 @@ class LossJob {
   Tensors run_loss(const decltype(Loss::Params::objective)& objective) {
     if (call_.is_backward()) {
       add_incoming_gradient(Loss::kSavedPlanFields);
-      return run_gradient<Gradient>(job_, {objective, reduction_},
-                                    {call_.gradient_for(0, job_.inputs[0])});
+      return gradients_of(
+          run_gradient<Gradient>(job_, {objective, reduction_}, {room_for_gradient()})[0]);
     }
     Tensors results = add_results(Loss::kTerms - 1, Loss::kSavedPlanFields);
     results[kHealth] = run<Loss>(job_, {objective, reduction_});
@@ -46,10 +55,13 @@ class LossJob {
   bool needs_row_counts() const;
   Tensors add_results(int metrics, int row_factors);
   void add_incoming_gradient(int row_factors);
+  at::Tensor room_for_gradient() const;
+  Tensors gradients_of(const at::Tensor& first) const;
 
   const Call& call_;
   math::Reduction reduction_;
   Job job_;
+  bool of_difference_ = false;
 };
 
 inline constexpr math::Reduction kTokenMean{math::Reduction::kTokens, false, false};

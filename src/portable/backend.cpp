@@ -16,7 +16,7 @@ struct Run : Batch {
 template <class F, class T>
 void run_as(const ops::Job& job, const typename F::Params& params, const int64_t* label,
             const at::Tensor& health) {
-  Run<T> run(job, F::domain, math::bad_fill<F>(job.guard.policy));
+  Run<T> run(job, F::domain, F::kBehaviorInput, math::bad_fill<F>(job.guard.policy));
   const auto in =
       math::from_fields<math::Array<Lanes, F::kRowInputs>>([&](int k) { return run.row_input(k); });
   math::PlanOf<F, Lanes> plan = math::prepare_row<F, T>(params, in);

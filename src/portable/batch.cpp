@@ -4,12 +4,14 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/stack.h>
 
+#include "ops/flags.h"
+
 namespace rlguard::portable {
 
 using kernels::Culprit;
 using math::Place;
 
-Batch::Batch(const ops::Job& job, math::Domain (*domain)(int), double bad_fill)
+Batch::Batch(const ops::Job& job, math::Domain (*domain)(int), int behavior_input, double bad_fill)
     : job_(job),
       dtype_(job.float64 ? at::kDouble : at::kFloat),
       constants_(job.data().options().dtype(dtype_)),
@@ -27,13 +29,20 @@ Batch::Batch(const ops::Job& job, math::Domain (*domain)(int), double bad_fill)
     blame(bad_offsets.mul(int64_t{math::kOutOfDomain}), at::scalar_tensor(Culprit::kOffsets, longs),
           at::arange(bad_offsets.numel(), longs));
   }
+  for (const auto& [flags, argument] : job.doubted()) {
+    const at::Tensor bad = ops::non_flags(flags);
+    kept = kept && !LaneMask{bad.any()};
+    blame(bad.mul(int64_t{math::kOutOfDomain}), at::scalar_tensor(argument, longs),
+          at::scalar_tensor(0, longs));
+  }
   used_ = kept;
   for (const ops::Input& input : job.inputs) {
     const auto k = static_cast<int>(inputs_.size());
     const bool given = input.tensor.defined();
     const at::Tensor values = given ? input.tensor.to(dtype_) : Lanes(input.fill).tensor;
-    const Lanes& x =
+    Lanes x =
         inputs_.emplace_back(input.per_row ? layout_->rows(values) : layout_->positions(values));
+    if (k == behavior_input) x = math::without_stand_in(x, Lanes(ops::stand_in_of(job, k)));
     if (!given || domain(k) == math::Domain::kUnchecked) continue;
     const LaneMask good = math::in_domain(domain(k), x);
     if (job.guard.reports) {

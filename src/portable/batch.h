@@ -11,7 +11,7 @@ class Batch {
   using Lanes = portable::Lanes;
 
   /// Screens the inputs, and drops flawed rows if the policy says so.
-  Batch(const ops::Job& job, math::Domain (*domain)(int), double bad_fill);
+  Batch(const ops::Job& job, math::Domain (*domain)(int), int behavior_input, double bad_fill);
 
   /// What a formula sees as a position: all of them at once.
   class Position {

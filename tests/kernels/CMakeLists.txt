@@ -34,7 +34,7 @@ rlguard_add_part(rlguard_sanitized emulator SOURCES ../emulator/emulator.cpp
 rlguard_add_part(rlguard_sanitized cuda
   SOURCES ../emulator/cuda_backend.cpp ../emulator/cuda_dense_float.cpp ../emulator/cuda_dense_half.cpp
           ../emulator/cuda_float64.cpp ../emulator/cuda_lists.cpp ../emulator/cuda_runtime.cpp
-          ../emulator/cuda_tile_sampler.cpp
+          ../emulator/cuda_flags.cpp ../emulator/cuda_tile_sampler.cpp
   OPTIONS ${sanitized} -Wno-unknown-pragmas)
 target_include_directories(rlguard_sanitized_emulator PRIVATE ..)
 target_include_directories(rlguard_sanitized_cuda BEFORE PRIVATE .. ../emulator/include)

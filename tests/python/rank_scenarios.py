@@ -276,6 +276,24 @@ def monitors_count_and_raise_together():
         step()
 
 
+@scenario
+def all_ranks_stop_in_the_same_call():
+    x = torch.full((40 if is_faulty() else 1,), torch.nan if is_faulty() else 1.0)
+    rlguard.reset_faults()
+    for _ in range(99):
+        rlguard.whiten(x, group=dist.group.WORLD)
+    with pytest.raises(rlguard.FaultError, match=faulty_rank()):
+        rlguard.whiten(x, group=dist.group.WORLD)
+
+
+@scenario
+def all_ranks_refuse_metrics_of_different_names():
+    one = torch.ones(())
+    for odd in ({"b": one}, {"a": one, "b": one}):
+        with pytest.raises(ValueError, match="metric names on all ranks"):
+            rlguard.merge_across(rlguard.Means(odd if is_faulty() else {"a": one}, one))
+
+
 def the_cpp_api_works_on_the_same_group():
     built = Path(os.environ["RLGUARD_LIBRARY"]).with_name("tests") / "librlguard_gloo_rank.so"
     assert ctypes.CDLL(str(built)).run_on_group(dist.group.WORLD.group_name.encode()) == 2
@@ -290,6 +308,7 @@ def main(rank, size, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", UserWarning)
+    warnings.simplefilter("ignore", rlguard.FaultWarning)
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{folder}/store", timeout, int(size), int(rank))
     outcomes = {}

@@ -12,7 +12,7 @@ from hazards import HAZARDS
 
 def test_rlguard_is_right_in_every_cell_of_the_scorecard():
     cells = scorecard.play(("rlguard",))
-    assert len(cells) > 90
+    assert len(cells) > 120
     assert [cell for cell in cells if cell.outcome != scorecard.RIGHT] == []
 
 

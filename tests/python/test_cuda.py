@@ -148,6 +148,57 @@ def test_what_counts_steps_on_the_host_refuses_a_capture():
         use()
 
 
+def test_the_replays_of_a_graph_are_guarded():
+    x = torch.ones(SHAPE, device="cuda")
+    rlguard.masked_mean(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        rlguard.masked_mean(x)
+
+    def replay(times):
+        for _ in range(times):
+            graph.replay()
+        torch.cuda.synchronize()
+        rlguard.report_faults()
+
+    replay(200)
+    x.fill_(torch.nan)
+    with pytest.warns(rlguard.FaultWarning, match=r"masked_mean: x\[0, 0\] is nan"):
+        replay(99)
+    with pytest.raises(rlguard.FaultError):
+        replay(1)
+
+
+def test_a_run_that_never_waits_is_stopped():
+    x = torch.full(SHAPE, torch.nan, device="cuda")
+
+    def train():
+        for _ in range(5000):
+            rlguard.aggregate(x)
+
+    with never_waiting(), pytest.raises(rlguard.FaultError):
+        train()
+    torch.cuda.synchronize()
+
+
+def test_wrong_masks_and_time_limits_are_reported_without_waiting():
+    x = torch.ones(SHAPE, device="cuda")
+    with pytest.warns(rlguard.FaultWarning) as caught:  # noqa: PT031
+        with never_waiting():
+            results = rlguard.whiten(x, x / 2), rlguard.gae(x, x, done=x, terminated=0 * x)
+        torch.cuda.synchronize()
+        rlguard.report_faults()
+    text = " ".join(str(warning.message) for warning in caught)
+    assert "mask must hold" in text
+    assert "next_values must be given" in text
+    assert not any(result.valid.any() for result in results)
+
+
+def test_a_bad_loss_scale_on_the_device_is_blamed_and_not_a_gradient():
+    sentinel = rlguard.Sentinel(with_gradients_of(1, 3).items())
+    assert "loss_scale" in str(sentinel.check(torch.zeros((), device="cuda")))
+
+
 def test_a_sentinel_names_a_fault_without_waiting(caplog):
     parameters = with_gradients_of(1, 3)
     sentinel = rlguard.Sentinel(parameters.items(), mode="skip")
@@ -174,6 +225,11 @@ def test_one_rank_of_nccl_gives_the_results_of_none(tmp_path):
             for result in (alone, joined):
                 result["health"] = result["health"][:-1]  # Its last word names the rank.
             torch.testing.assert_close(joined, alone)
+        dead = partial(rlguard.whiten, b.x * torch.nan, group=dist.group.WORLD)
+        for _ in range(99 + 16):  # Ranks act so many calls late.
+            dead()
+        with pytest.raises(rlguard.FaultError):
+            dead()
     finally:
         dist.destroy_process_group()
 

@@ -11,8 +11,6 @@ from parity import import_peer
 
 import rlguard
 
-pytestmark = pytest.mark.filterwarnings("ignore::rlguard.FaultWarning")
-
 
 @pytest.fixture
 def one_rank(tmp_path, monkeypatch):

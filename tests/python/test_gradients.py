@@ -52,6 +52,7 @@ def test_a_bad_gradient_is_named(device):
     result = rlguard.clip_grad_norm_(model, 0.5)
     assert result.value.isnan()
     assert str(result.health) == "clip_grad_norm_: 1.weight.grad[2, 1] is inf; 1 of 51 elements bad"
+    model[1].weight.grad[2, 1] = torch.inf
     with pytest.raises(rlguard.NonFiniteError, match=r"parameters\[1\].grad\[2, 1\]"):
         rlguard.clip_grad_norm_(model.parameters(), 0.5, on_nonfinite="raise")
 

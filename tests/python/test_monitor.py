@@ -13,7 +13,7 @@ def values(bad, device="cpu"):
 
 
 def health(bad, device="cpu"):
-    return rlguard.masked_mean(values(bad, device)).health
+    return rlguard.masked_mean(values(bad, device), on_nonfinite="skip").health
 
 
 def test_counters_are_flat_and_add_up_calls(device):
@@ -68,7 +68,6 @@ def test_a_saturated_result_is_a_fault():
         monitor.step()
 
 
-@pytest.mark.filterwarnings("ignore::rlguard.FaultWarning")
 def test_offending_inputs_are_saved_for_torch_load(tmp_path, device):
     monitor = rlguard.Monitor(save_to=tmp_path / "faults", max_saves=2)
     x = values(1, device).bfloat16().requires_grad_()

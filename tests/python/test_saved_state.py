@@ -8,8 +8,6 @@ import torch
 
 import rlguard
 
-pytestmark = pytest.mark.filterwarnings("ignore::rlguard.FaultWarning")
-
 
 class SentinelRun:
     sample = "sentinel_v1.pt"
@@ -23,7 +21,10 @@ class SentinelRun:
         self.weight.grad = (torch.arange(20.0) * 7 + number) % 23 - 11
         self.weight.grad[3] *= 2.0**20 if number >= 38 else 1
         self.object.observe({"hidden": self.weight.grad})
-        return str(self.object.check())
+        try:
+            return str(self.object.check())
+        except rlguard.FaultError as error:
+            return str(error)
 
 
 class MonitorRun:
@@ -69,10 +70,14 @@ def test_it_resumes_bit_for_bit(make):
 @each_class
 def test_the_saved_sample_of_version_1_resumes(make):
     original, resumed = after(40, make()), make()
-    resumed.object.load_state_dict(torch.load(Path(__file__).with_name(make.sample)))
-    outcomes = [resumed.step(number) for number in range(40, 50)]
-    assert outcomes == [original.step(number) for number in range(40, 50)]
-    assert "new baseline" in str(outcomes) or "steps in a row with a fault" in str(outcomes)
+    saved = torch.load(Path(__file__).with_name(make.sample))
+    resumed.object.load_state_dict(saved)
+    assert_same(resumed.object.state_dict(), saved)
+    for number in range(40, 50):
+        outcome, expected = (str(run.step(number)) for run in (resumed, original))
+        # The sample's Sentinel counted its last two faults towards a new baseline, not a stop.
+        assert outcome.partition("; such faults")[0] == expected.partition("; such faults")[0]
+    assert "cannot go on" in outcome or "steps in a row with a fault" in outcome
 
 
 def damaged_copies(state):

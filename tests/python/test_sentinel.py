@@ -1,6 +1,7 @@
 """The Sentinel's rules, modes and hooks."""
 
 import copy
+import io
 import math
 
 import pytest
@@ -141,16 +142,56 @@ def test_a_lasting_change_of_scale_becomes_the_baseline(rule):
 
 def test_real_gradients_that_recur_among_tiny_ones_become_the_baseline():
     run = Run(steps=0)
-    assert all(run.step(scale=1e-5).ok for _ in range(40))
-    verdicts = [run.step(scale=1e-5 if step % 5 else 1) for step in range(100)]
+    assert all(run.step(scale=1e-4).ok for _ in range(40))
+    verdicts = [run.step(scale=1e-4 if step % 5 else 1) for step in range(100)]
     assert [step for step, v in enumerate(verdicts) if not v.ok] == list(range(0, 40, 5))
     assert verdicts[35].cause.new_baseline
     assert not run.step(spike=50).ok
 
 
+@pytest.mark.parametrize("real", [1e-2, 1, 30])
+def test_the_first_real_gradients_after_negligible_ones_are_kept(real):
+    run = Run(steps=0, mode="skip")
+    assert all(run.step(1e-9).ok for _ in range(100))
+    assert not run.step(real, spike=1e3 * real).ok
+    assert all(run.step(real).ok for _ in range(20))
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("mode", ["log", "skip"])
+@pytest.mark.parametrize(("spike", "steps"), [(1e9, 8), (math.nan, 24)])
+def test_hardware_that_fails_at_every_step_stops_the_run(spike, steps, mode, rule, device):
+    run = Run(device, mode=mode, rule=rule)
+
+    def step():
+        verdict = run.step(spike=spike)
+        run.sentinel.flush()
+        return verdict
+
+    assert not any(step().ok for _ in range(steps - 1))
+    for _ in range(40):  # A loop that catches the error must not get the garbage either.
+        with pytest.raises(rlguard.FaultError, match=r"weight.grad"):
+            step()
+    assert run.step().ok
+
+
 def test_flips_that_recur_never_become_the_baseline():
     run = Run()
     assert all(run.step().ok and not run.step(spike=1e3).ok for _ in range(20))
+
+
+@pytest.mark.parametrize(
+    ("dead", "outlier", "passes"), [(20, 0.1, True), (0, 0.1, False), (20, 0.2, False)]
+)
+def test_a_small_outlier_among_dead_units_is_no_fault(dead, outlier, passes):
+    bias = torch.zeros(64, requires_grad=True)
+    sentinel = rlguard.Sentinel([bias])
+    shape = torch.linspace(0.5, 1, 64) * (torch.arange(64) >= dead)
+    bias.grad = shape.clone()
+    assert all(sentinel.check().ok for _ in range(100))
+    bias.grad = 0.02 * shape
+    bias.grad[40] = outlier
+    assert sentinel.check().ok == passes
 
 
 def test_a_huge_flip_in_the_warm_up_blinds_no_test():
@@ -276,11 +317,15 @@ def test_wrong_options_are_refused(options, error, message):
         Run(**options)
 
 
-def test_a_bad_loss_scale_is_refused_or_is_a_fault():
-    run = Run(steps=0)
+@pytest.mark.parametrize("scale", [0, torch.tensor(0.0), torch.tensor(math.nan)])
+def test_a_bad_loss_scale_is_refused(scale):
     with pytest.raises(ValueError, match="loss_scale must be finite and greater than 0"):
-        run.step(loss_scale=0)
-    assert not run.step(loss_scale=torch.tensor(0.0)).ok
+        Run(steps=0).step(loss_scale=scale)
+
+
+def test_gradients_of_the_wrong_size_are_refused():
+    with pytest.raises(ValueError, match=r"gradients\[1\] must have the 30 elements of bias"):
+        Run(steps=0).sentinel.check(gradients=[torch.ones(30, 40), torch.ones(31)])
 
 
 def test_a_check_reads_no_value():
@@ -384,3 +429,26 @@ def test_a_watch_changes_no_gradient():
     expected = torch.autograd.grad(model(x), model.parameters())
     rlguard.Sentinel(model).watch(model)
     torch.testing.assert_close(torch.autograd.grad(model(x), model.parameters()), expected)
+
+
+def test_a_watched_model_can_be_copied_and_saved_and_its_copies_are_not_watched():
+    model, file = Branches(), io.BytesIO()
+    sentinel = rlguard.Sentinel(model)
+    sentinel.watch(model)
+    torch.save(model, file)
+    file.seek(0)
+    for twin in (copy.deepcopy(model), torch.load(file, weights_only=False)):
+        twin.left.planted = math.nan
+        twin(torch.randn(16, 32)).backward()
+    model(torch.randn(16, 32)).backward()
+    assert sentinel.check().ok
+
+
+def test_a_fault_is_still_named_after_many_unchecked_passes():
+    model = Branches()
+    sentinel = rlguard.Sentinel(model)
+    sentinel.watch(model)
+    for turn in range(600):
+        model.left.planted = math.nan if turn == 3 else None
+        model(torch.randn(2, 32)).backward()
+    assert sentinel.check().cause.tensor == "left.grad_input"

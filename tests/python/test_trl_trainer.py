@@ -12,7 +12,6 @@ trl = import_peer("trl")
 datasets, tokenizers, transformers = map(import_peer, ("datasets", "tokenizers", "transformers"))
 Guarded = import_peer("rlguard.trl").GRPOTrainer
 
-pytestmark = pytest.mark.filterwarnings("ignore::rlguard.FaultWarning")
 WORDS = ["<pad>", "<end>", *"abcdefghij"]
 
 
@@ -196,7 +195,9 @@ def test_a_run_stops_at_its_monitors_limit_or_when_its_gradients_stay_bad(make):
     strict = {"monitor_options": {"max_bad_steps": 1}}
     with pytest.raises(rlguard.FaultError, match="2 steps in a row"):
         make(below(NanLogProb, Guarded), trainer_options=strict).train()
-    with pytest.raises(rlguard.FaultError, match=r"in gradients: .* 21 steps in a row"):
+    with pytest.raises(
+        rlguard.FaultError, match=r"step 23: .*grad\[2, 3\] is nan; .* cannot go on"
+    ):
         make(below(NanGradient, Guarded), max_steps=30).train()
 
 

@@ -14,6 +14,9 @@ enum class Domain : uint8_t {
   kPositive,
 };
 
+/// What serving APIs write for a log-prob of -inf, since JSON has none.
+inline constexpr double kStandIn = -9999;
+
 /// Why a value is bad. Lanes hold these as numbers.
 enum Fault : uint8_t { kNoFault, kIsNan, kIsPosInf, kIsNegInf, kOutOfDomain };
 inline constexpr int kFaultKinds = 4;
@@ -157,6 +160,10 @@ struct Formula {
   /// Whether a bad position is written as NaN under every policy.
   static constexpr bool kMarksSkipped = false;
 
+  /// The input that holds a behaviour policy's log-probs. There kStandIn, as rounded to the input's
+  /// dtype, counts as -inf.
+  static constexpr int kBehaviorInput = -1;
+
   struct Params {};
   template <class V>
   using State = Nothing<V>;
@@ -164,6 +171,12 @@ struct Formula {
   using Plan = Nothing<V>;
 
   RLGUARD_INLINE static constexpr Domain domain(int /*input*/) { return Domain::kFinite; }
+
+  /// Whether "guard" makes row output `k` NaN if all kept positions were bad.
+  template <class Params>
+  RLGUARD_INLINE static constexpr bool needs_values(const Params& /*params*/, int /*k*/) {
+    return false;
+  }
 };
 
 }  // namespace rlguard::math

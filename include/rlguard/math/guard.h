@@ -5,7 +5,8 @@
 
 namespace rlguard::math {
 
-enum class Policy : uint8_t { kSkip, kSkipRow, kPropagate };
+/// Saved healths hold these numbers, and 3 for "raise".
+enum class Policy : uint8_t { kSkip = 0, kSkipRow = 1, kPropagate = 2, kGuard = 4 };
 
 template <class F, class V>
 using StateOf = typename F::template State<V>;
@@ -44,15 +45,26 @@ RLGUARD_INLINE MaskOf<V> in_domain(Domain domain, V x) {
   return is_finite(x) && (domain == Domain::kPositive ? x : -x) > V(0);
 }
 
+template <class V>
+RLGUARD_INLINE V without_stand_in(V x, V stand_in) {
+  return select(x == stand_in, V(-kInfinity), x);
+}
+
+/// Input `k` as it is screened.
+template <class F, class V>
+RLGUARD_INLINE V screened(int k, V x, V stand_in) {
+  return k == F::kBehaviorInput ? without_stand_in(x, stand_in) : x;
+}
+
 /// 0 where every input is in its domain and NaN elsewhere, for one multiply-add an input.
 template <class F, class V, class Inputs>
-RLGUARD_INLINE V fault_probe(const Inputs& in) {
+RLGUARD_INLINE V fault_probe(const Inputs& in, V stand_in) {
   V probe(0);
   repeat<F::kInputs>([&](int k) {
     if (F::domain(k) == Domain::kUnchecked) return;
-    probe =
-        probe + (F::domain(k) == Domain::kFinite ? in[k] * V(0)
-                                                 : only(!in_domain(F::domain(k), in[k]), V(kNan)));
+    const V x = screened<F, V>(k, in[k], stand_in);
+    probe = probe + (F::domain(k) == Domain::kFinite ? x * V(0)
+                                                     : only(!in_domain(F::domain(k), x), V(kNan)));
   });
   return probe;
 }
@@ -177,6 +189,15 @@ RLGUARD_INLINE Verdict<F, W> conclude(const typename F::Params& params, Policy p
       const W poison = row.poison + only(row.fault.kind > W(0), W(kNan));
       repeat<F::kRowOutputs>([&](int k) { row.out[k] = row.out[k] + poison; });
       if (F::kPoisonsRows) verdict.poison = poison;
+    } else if (policy == Policy::kGuard) {
+      repeat<F::kRowOutputs>([&](int k) {
+        if (F::needs_values(params, k))
+          row.out[k] = select(flawed && row.used == W(0), W(kNan), row.out[k]);
+      });
+      if constexpr (!F::kCountsRows && F::kRowInputs > 0 && F::kRowOutputs > 0) {
+        // A loss with a bad denominator.
+        row.out[0] = select(row.fault.kind > W(0), W(kNan), row.out[0]);
+      }
     }
   } else {
     verdict.plan = prepare_row<F, T>(params, in);

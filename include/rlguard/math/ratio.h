@@ -13,6 +13,7 @@ inline constexpr double kPlainRange = 22;
 struct PolicyObjective {
   static constexpr int kInputs = 4;
   static constexpr int kTerms = 4;
+  static constexpr int kBehaviorInput = 1;
 
   struct Params {
     double clamp;  ///< Infinite for none.

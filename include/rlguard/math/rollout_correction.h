@@ -155,6 +155,7 @@ RLGUARD_INLINE BatchWeights<V> merge(const BatchWeights<V>& a, const BatchWeight
 /// them. The first is the divisor of the weights.
 struct CorrectionMetrics : Formula {
   static constexpr int kInputs = 2;
+  static constexpr int kBehaviorInput = 1;
   static constexpr int kStashes = 1;
   static constexpr int kRowOutputs = 20;
   using Params = CorrectionParams;
@@ -205,6 +206,10 @@ struct CorrectionMetrics : Formula {
              one_if<W>(evidence.catastrophic > W(0)), evidence.catastrophic}};
   }
 
+  RLGUARD_INLINE static constexpr bool needs_values(const Params& /*params*/, int /*k*/) {
+    return true;
+  }
+
   template <class T, class W>
   RLGUARD_INLINE static void finish(const Params& params, const Total<W>& total,
                                     Row<CorrectionMetrics, W>& row) {
@@ -242,6 +247,7 @@ struct CorrectionMetrics : Formula {
 /// Row input: the divisor of the weights. Outputs: the weight, and 1 for a token to train on.
 struct CorrectionWeights : Formula {
   static constexpr int kInputs = 2;
+  static constexpr int kBehaviorInput = 1;
   static constexpr int kOutputs = 2;
   static constexpr int kRowInputs = 1;
   static constexpr bool kMapsEarly = true;

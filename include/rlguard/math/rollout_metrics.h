@@ -64,6 +64,7 @@ RLGUARD_INLINE BatchDrift<V> merge(const BatchDrift<V>& a, const BatchDrift<V>& 
 /// them.
 struct RolloutMetrics : Formula {
   static constexpr int kInputs = 2;
+  static constexpr int kBehaviorInput = 1;
   static constexpr int kStashes = 3;
   static constexpr int kRowOutputs = 20;
   using Params = DriftParams;
@@ -121,6 +122,11 @@ struct RolloutMetrics : Formula {
             exp(within(value_of(gap), limit)),
             Exponential<T, W>(twice_sum).minus_one(),
             one_if<W>(row.tokens.catastrophic > W(0))};
+  }
+
+  /// The first says whether any token was used.
+  RLGUARD_INLINE static constexpr bool needs_values(const Params& /*params*/, int k) {
+    return k > 0;
   }
 
   template <class T, class W>

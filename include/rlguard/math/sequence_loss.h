@@ -247,6 +247,7 @@ struct SequenceLossGradient : Formula {
   static constexpr int kInputs = 5;
   static constexpr int kOutputs = 1;
   static constexpr int kRowInputs = 7;
+  static constexpr int kBehaviorInput = Objective::kBehaviorInput;
   static constexpr bool kMapsEarly = true;
   using Params = LossParams<Objective>;
 

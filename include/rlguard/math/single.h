@@ -13,7 +13,7 @@ struct Single {
   template <class... Inputs>
   RLGUARD_INLINE Single(const typename F::Params& params, const PlanOf<F, T>& plan, Inputs... given)
       : inputs{{given...}},
-        valid(fault_probe<F, T>(inputs) == 0),
+        valid(fault_probe<F, T>(inputs, T(kStandIn)) == 0),
         value(static_cast<T>(bad_fill<F>(Policy::kSkip))) {
     if (valid) F::map(params, plan, *this);
   }

@@ -38,6 +38,10 @@ struct Stats : FromMoments {
   static constexpr int kRowOutputs = 6;
   using Params = StatsParams;
 
+  RLGUARD_INLINE static constexpr bool needs_values(const Params& /*params*/, int k) {
+    return k > 0;
+  }
+
   template <class T, class W>
   RLGUARD_INLINE static void finish(const Params& params, const Moments<W>& m, Row<Stats, W>& row) {
     row.out = {saturate<T>(quotient(m.sum, W(1)), row.saturated),
@@ -49,22 +53,55 @@ struct Stats : FromMoments {
   }
 };
 
-/// Row inputs: the incoming gradients of sum, mean, var and std.
-struct StatsGradient : FromMoments {
-  static constexpr int kOutputs = 1;
-  static constexpr int kRowInputs = 4;
-  using Params = StatsParams;
+/// Moments, and how many values lie at either extreme.
+template <class V>
+struct TiedMoments {
+  Moments<V> moments;
+  V lows, highs;
+  RLGUARD_FIELDS(moments, lows, highs);
+};
 
+template <class V>
+RLGUARD_INLINE TiedMoments<V> merge(const TiedMoments<V>& a, const TiedMoments<V>& b) {
+  const Moments<V> m = merge(a.moments, b.moments);
+  return {m, only(a.moments.low == m.low, a.lows) + only(b.moments.low == m.low, b.lows),
+          only(a.moments.high == m.high, a.highs) + only(b.moments.high == m.high, b.highs)};
+}
+
+/// Row inputs: the incoming gradients of sum, mean, var, std, min and max. Ties share the last two.
+struct StatsGradient : Formula {
+  static constexpr int kInputs = 1;
+  static constexpr int kOutputs = 1;
+  static constexpr int kRowInputs = Stats::kRowOutputs;
+
+  struct Params : StatsParams {
+    bool extremes;  ///< False if neither of them has an incoming gradient.
+  };
+  template <class V>
+  using State = TiedMoments<V>;
   template <class V>
   struct Plan {
     Centring<V> centred;
     V constant, slope, step;
-    RLGUARD_FIELDS(centred, constant, slope, step);
+    V low, of_low, high, of_high;
+    RLGUARD_FIELDS(centred, constant, slope, step, low, of_low, high, of_high);
   };
 
+  template <class Run, class V>
+  RLGUARD_INLINE static State<V> scan(const Params& params, const Plan<V>& /*plan*/, Run& run) {
+    State<V> tied{scan_moments(run, 0), V(0), V(0)};
+    if (!params.extremes) return tied;
+    run.each([&](auto& at) {
+      at.add(tied.lows, one_if<V>(at[0] == tied.moments.low));
+      at.add(tied.highs, one_if<V>(at[0] == tied.moments.high));
+    });
+    return tied;
+  }
+
   template <class T, class W>
-  RLGUARD_INLINE static Plan<W> finish(const Params& params, const Moments<W>& m,
+  RLGUARD_INLINE static Plan<W> finish(const Params& params, const State<W>& tied,
                                        Row<StatsGradient, W>& row) {
+    const Moments<W>& m = tied.moments;
     const auto fits = [](W value) { return abs(value) <= W(kLargest<T>); };
     const W variance = scaled_variance(m, params.correction);
     const MaskOf<W> spread = variance > W(0);
@@ -78,13 +115,22 @@ struct StatsGradient : FromMoments {
     const W step = select(fits(row.in[2] * of_var + row.in[3] * of_std), W(1), W(0x1p64));
     return {centring<T>(m),
             row.in[0] * one_if<W>(fits(quotient(m.sum, W(1)))) + row.in[1] / m.count,
-            row.in[2] / step * of_var + row.in[3] / step * of_std, step};
+            row.in[2] / step * of_var + row.in[3] / step * of_std,
+            step,
+            m.low,
+            divide_or_zero(row.in[4], tied.lows),
+            m.high,
+            divide_or_zero(row.in[5], tied.highs)};
   }
 
   template <class Run, class V>
-  RLGUARD_INLINE static void map(const Params& /*params*/, const Plan<V>& plan, Run& run) {
-    run.each(
-        [&](auto& at) { at.put(0, plan.constant + plan.centred(at[0]) * plan.slope * plan.step); });
+  RLGUARD_INLINE static void map(const Params& params, const Plan<V>& plan, Run& run) {
+    run.each([&](auto& at) {
+      const V smooth = plan.constant + plan.centred(at[0]) * plan.slope * plan.step;
+      if (!params.extremes) return at.put(0, smooth);
+      at.put(0, smooth + only(at[0] == plan.low, plan.of_low) +
+                    only(at[0] == plan.high, plan.of_high));
+    });
   }
 };
 
@@ -94,6 +140,10 @@ struct Mean : Formula {
   static constexpr int kRowOutputs = 1;
   template <class V>
   using State = BigSum<V>;
+
+  RLGUARD_INLINE static constexpr bool needs_values(const Params& /*params*/, int /*k*/) {
+    return true;
+  }
 
   template <class Run, class V>
   RLGUARD_INLINE static BigSum<V> scan(const Params& /*params*/, const Plan<V>& /*plan*/,
@@ -145,6 +195,10 @@ RLGUARD_INLINE V correlation_of(const Comoments<V>& m) {
 /// Row output: the correlation.
 struct Pearson : FromComoments {
   static constexpr int kRowOutputs = 1;
+
+  RLGUARD_INLINE static constexpr bool needs_values(const Params& /*params*/, int /*k*/) {
+    return true;
+  }
 
   template <class T, class W>
   RLGUARD_INLINE static void finish(const Params& /*params*/, const Comoments<W>& m,

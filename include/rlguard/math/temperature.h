@@ -70,7 +70,7 @@ struct Temperature : OverVocabulary {
     kDivide,  ///< logits / T.
     kShift,   ///< (logits - shift) / T, with NaN banned.
     kGreedy,  ///< All the mass on `peak`.
-    kShare,   ///< The mass shared by the entries equal to `shift`, an infinity.
+    kShare,   ///< The mass shared by the entries equal to `shift`: +inf, or a ban.
   };
 
   template <class V>
@@ -99,7 +99,7 @@ struct Temperature : OverVocabulary {
     Plan<W> plan = prepare<T>(params, row.in);
 
     const MaskOf<W> bad =
-        judge(row, first_fault<W>(range.flaw, row_fault(range.high == W(-kInfinity), range.high, 0),
+        judge(row, first_fault<W>(range.flaw, row_fault(range.high <= -largest, range.high, 0),
                                   row_fault(!is_finite(row.in[0]), row.in[0], 1)));
 
     // A ban by the lowest finite value holds without a shift unless the peak would sink to it.
@@ -107,7 +107,7 @@ struct Temperature : OverVocabulary {
     const W low = min(range.low, range.high) / plan.divisor;
     const MaskOf<W> sinks = plan.divisor < W(1) && high < -largest * W(0.99);
     const MaskOf<W> shifts = high > largest || low < -largest || sinks;
-    const MaskOf<W> shares = !is_finite(range.high);
+    const MaskOf<W> shares = !is_finite(range.high) || range.high <= -largest;
     const MaskOf<W> greedy = plan.mode == W(kGreedy);
     const MaskOf<W> scales = !shares && !greedy;
 
@@ -127,7 +127,7 @@ struct Temperature : OverVocabulary {
     const V banned(-kInfinity);
     const V lowest(-params.largest);
     const auto divided = [&](V x, V moved) {
-      return select(x > banned, max(moved / plan.divisor, lowest), banned);
+      return select(x > lowest, max(moved / plan.divisor, lowest), x);
     };
     if (!any(plan.mode > V(kDivide))) {
       run.each([&](auto& at) { at.put(0, divided(at[0], at[0])); });

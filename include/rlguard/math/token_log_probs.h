@@ -148,4 +148,70 @@ struct TokenLogProbsGradient : OverVocabulary {
   }
 };
 
+template <class V>
+struct Spread {
+  V squares;  ///< The sum of e^u (u - mean u)^2.
+  V picked;
+  RLGUARD_FIELDS(squares, picked);
+};
+
+template <class V>
+RLGUARD_INLINE Spread<V> merge(const Spread<V>& a, const Spread<V>& b) {
+  return {a.squares + b.squares, a.picked + b.picked};
+}
+
+/// Has the row inputs of TokenLogProbsGradient. Row output: the gradient of the temperature.
+///
+/// The two derivatives are (mean u - the token's u) / T and the variance of u over T.
+struct TokenTemperatureGradient : OverVocabulary {
+  static constexpr int kInputs = 1;
+  static constexpr int kRowInputs = TokenLogProbsGradient::kRowInputs;
+  static constexpr int kRowOutputs = 1;
+  using Params = TokenLogProbParams;
+
+  template <class V>
+  using State = Spread<V>;
+  template <class V>
+  struct Plan {
+    Weigher<V> weigher;
+    V mean, token;
+    RLGUARD_FIELDS(weigher, mean, token);
+  };
+
+  template <class T, class W>
+  RLGUARD_INLINE static Plan<W> prepare(const Params& params, const Array<W, kRowInputs>& in) {
+    return {Weigher<W>::template of<T>(in[1], in[2], W(-params.largest_logit)), in[4],
+            in[0] - W(params.first_token)};
+  }
+
+  template <class Run, class V>
+  RLGUARD_INLINE static Spread<V> scan(const Params& /*params*/, const Plan<V>& plan, Run& run) {
+    Spread<V> spread{V(0), V(0)};
+    run.each([&](auto& at) {
+      const V exponent = plan.weigher.exponent(at[0]);
+      const V deviation = exponent * V(kLogOfTwo) - plan.mean;
+      at.add(spread.squares,
+             unless(plan.weigher.drops(at[0]), exp2_normal(exponent) * deviation * deviation));
+    });
+    if (run.reaches(plan.token)) {
+      run.each([&](auto& at) {
+        at.add(spread.picked, only(at.place().position() == plan.token, at[0]));
+      });
+    }
+    return spread;
+  }
+
+  template <class T, class W>
+  RLGUARD_INLINE static Plan<W> finish(const Params& params, const Spread<W>& spread,
+                                       Row<TokenTemperatureGradient, W>& row) {
+    const W token = row.in[0], high = row.in[1], temperature = row.in[2], sum = row.in[3],
+            mean = row.in[4];
+    const W of_log_prob =
+        only(token >= W(0), mean - tempered_gap(spread.picked, high, temperature));
+    row.out[0] = only(row.used > W(0),
+                      (row.in[5] * of_log_prob + row.in[6] * (spread.squares / sum)) / temperature);
+    return prepare<T>(params, row.in);
+  }
+};
+
 }  // namespace rlguard::math

@@ -51,6 +51,12 @@ struct LossParams {
 template <class Objective>
 concept ClampsLogRatio = requires { &Objective::usual_gap; };
 
+template <class Objective>
+inline constexpr int kBehaviorInputOf = -1;
+template <class Objective>
+  requires requires { Objective::kBehaviorInput; }
+inline constexpr int kBehaviorInputOf<Objective> = Objective::kBehaviorInput;
+
 template <class On, class At>
 RLGUARD_INLINE void count_clamped(const On& objective, At& at) {
   if constexpr (!kIsUsual<At>) at.clamped(objective.is_clamped(at));
@@ -115,10 +121,16 @@ struct ReducedLoss : Formula {
   static constexpr int kInputs = Objective::kInputs;
   static constexpr int kRowInputs = 1;
   static constexpr int kRowOutputs = 1 + kTerms;
+  static constexpr int kBehaviorInput = kBehaviorInputOf<Objective>;
   using Params = LossParams<Objective>;
 
   template <class V>
   using Total = LossTotal<V, kTerms>;
+
+  /// With a given denominator, the loss is one part of a sum.
+  RLGUARD_INLINE static constexpr bool needs_values(const Params& params, int k) {
+    return k > 1 || (k == 0 && params.reduction.divisor != Reduction::kGiven);
+  }
 
   template <class T, class W>
   RLGUARD_INLINE static Total<W> pool(const Params& params, Array<BigSum<W>, kTerms> sums,
@@ -226,6 +238,7 @@ struct TokenLossGradient : Formula {
   static constexpr int kInputs = Objective::kInputs + 1;
   static constexpr int kOutputs = 1;
   static constexpr int kRowInputs = 3;
+  static constexpr int kBehaviorInput = kBehaviorInputOf<Objective>;
   static constexpr bool kMapsEarly = true;
   using Params = LossParams<Objective>;
 

@@ -43,6 +43,7 @@ struct Trace : Formula {
   static constexpr int kStashes = 4;
   static constexpr int kOutputs = 2;
   static constexpr bool kRecurs = true;
+  static constexpr int kBehaviorInput = kGeneral ? kLogQ : -1;
 
   static constexpr bool kPoisonsRows = false;
   using Params = TraceParams;

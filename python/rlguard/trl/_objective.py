@@ -10,6 +10,11 @@ from torch import Tensor
 import rlguard
 
 
+def _without_stand_ins(log_probs: Tensor) -> Tensor:
+    """A serving API writes -inf as -9999."""
+    return log_probs.masked_fill(log_probs == log_probs.new_full((), -9999), -torch.inf)
+
+
 class Objective:
     """``trainer`` is read for its settings alone."""
 
@@ -33,10 +38,11 @@ class Objective:
         if trainer.beta != 0:
             self.read["ref_log_probs"] = inputs["ref_per_token_logps"]
         if self._corrects:
-            self.read["sampling_log_probs"] = inputs["sampling_per_token_logps"]
+            self.read["sampling_log_probs"] = _without_stand_ins(inputs["sampling_per_token_logps"])
         mask = inputs["completion_mask"] * inputs.get("tool_mask", 1)
         self.healths = {
-            name: rlguard.screen([x.expand_as(mask)], mask).health for name, x in self.read.items()
+            name: rlguard.screen([x.expand_as(mask)], mask, on_nonfinite="skip").health
+            for name, x in self.read.items()
         }
         self._valid = rlguard.screen(list(self.read.values()), mask).valid
         self.read["mask"] = mask
@@ -125,7 +131,7 @@ class Objective:
         if self._corrects:
             weights = weights * self._importance_weights()
         if trainer.off_policy_mask_threshold is not None:
-            sampled = self._inputs.get("sampling_per_token_logps", self._old)
+            sampled = _without_stand_ins(self._inputs.get("sampling_per_token_logps", self._old))
             gap = rlguard.masked_mean(sampled - self._log_probs.detach(), self._valid, dim=-1).value
             weights = weights * (
                 (self._advantages >= 0) | (gap[:, None] <= trainer.off_policy_mask_threshold)

@@ -23,10 +23,14 @@ def advantages(
 ) -> Tensor:
     """An unscored completion gets 0, and does not move its group's baseline."""
     unscored = rewards.isnan().all(1)
-    if aggregation == "normalize_then_sum":
-        rewards = rlguard.group_normalize(rewards.T, group_size, eps=_EPS).value.T
+    if aggregation == "normalize_then_sum":  # Here a NaN is no fault.
+        rewards = rlguard.group_normalize(
+            rewards.T, group_size, eps=_EPS, on_nonfinite="skip"
+        ).value.T
     scores = (rewards * weights.to(rewards.device)).nansum(1).masked_fill(unscored, torch.nan)
     if aggregation == "normalize_then_sum":
         return rlguard.group_normalize(scores, len(scores), eps=_EPS).value
     result = rlguard.group_normalize(scores, group_size, scale=scale == "group", eps=_EPS).value
-    return result / (rlguard.masked_stats(scores).std + _EPS) if scale == "batch" else result
+    if scale != "batch":
+        return result
+    return result / (rlguard.masked_stats(scores, ~unscored).std + _EPS)

@@ -31,17 +31,15 @@ _MODEL_INPUTS = (
     "sampling_mask",
 )
 _LOGGED = ("/bad", "/saturated", "/faults", "/bad_share", "/skipped_step")
-# More than GradScaler needs to find its scale.
-_MAX_SKIPPED_STEPS = 20
 
 
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     """Takes TRL's arguments. Bad tokens and rewards are left out, and logged under ``rlguard/``.
 
     A :class:`rlguard.Sentinel` zeroes the gradients of a faulty step, unless ``RLGUARD_SENTINEL``
-    names another mode. ``monitor_options`` go to :class:`rlguard.Monitor`; by default there is no
-    limit on bad values, but the run stops if its gradients stay nonfinite. A setting that is not
-    covered is refused by name.
+    names another mode. ``monitor_options`` go to :class:`rlguard.Monitor`; by default it sets no
+    limit, but the run stops if its gradients, or most of its tokens, stay bad. A setting that is
+    not covered is refused by name.
     """
 
     def __init__(
@@ -55,9 +53,6 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         group = _shards.world()
         unlimited: dict[str, Any] = {"max_bad_share": 1, "max_bad_steps": sys.maxsize}
         self.monitor = rlguard.Monitor(**(unlimited | (monitor_options or {})), group=group)
-        self._gradient_monitor = rlguard.Monitor(
-            max_bad_share=1, max_bad_steps=_MAX_SKIPPED_STEPS, group=group
-        )
         self._sentinel: rlguard.Sentinel | None = None
 
     @property
@@ -150,6 +145,4 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         verdict = self._sentinel.check(None if scaler is None else scaler.get_scale())
         skipped = float(verdict.found_inf) if self._sentinel.mode == "skip" else 0.0
         self._log_health(self.monitor.step() | {"rlguard/skipped_step": skipped})
-        self._gradient_monitor.record("gradients", verdict.health)
-        self._gradient_monitor.step()
         return loss

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -77,7 +78,8 @@ def _policy_loss(
     numbers = rlguard.to_numbers(metrics)
     if numbers["actor/rlguard/bad"] + numbers["actor/rlguard/saturated"] > 0:
         logging.getLogger("rlguard").warning("%s", loss.health)
-    return loss.value * factor, numbers
+    # The NaN of a micro-batch with no good token would spoil verl's mean over the others.
+    return loss.value * factor, {k: v for k, v in numbers.items() if not math.isnan(v)}
 
 
 LOSSES: dict[str, Callable[..., tuple[Tensor, dict[str, float]]]] = {

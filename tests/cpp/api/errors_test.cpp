@@ -41,9 +41,10 @@ TEST_F(Errors, CommonArguments) {
                  "masked_mean: dim must be from -2 to 1 for x [2, 3], but got 2");
   EXPECT_REFUSED(ValueError, masked_mean(x, {}, {.dim = -3}),
                  "masked_mean: dim must be from -2 to 1 for x [2, 3], but got -3");
-  EXPECT_REFUSED(ValueError, masked_mean(x, {}, {.on_nonfinite = "ignore"}),
-                 "masked_mean: on_nonfinite must be one of 'skip', 'skip_row', 'propagate', "
-                 "'raise', but got 'ignore'");
+  EXPECT_REFUSED(
+      ValueError, masked_mean(x, {}, {.on_nonfinite = "ignore"}),
+      "masked_mean: on_nonfinite must be one of 'guard', 'skip', 'skip_row', 'propagate', "
+      "'raise', but got 'ignore'");
 }
 
 TEST_F(Errors, OverAVocabulary) {

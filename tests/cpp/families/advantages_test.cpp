@@ -5,7 +5,17 @@
 namespace rlguard::test {
 namespace {
 
-using Scans = SubjectTest;
+class Scans : public SubjectTest {
+ protected:
+  /// A device cannot be waited for, so there the call uses nothing, and its health says why.
+  template <class Call>
+  testing::AssertionResult is_refused(const Call& call, const std::string& rule) const {
+    if (subject().on_host()) return contains(message_of<c10::ValueError>(call), rule);
+    const Advantages out = call();
+    if (counts_of(out.health).used > 0) return testing::AssertionFailure() << "steps were used";
+    return contains(out.health.str(), rule);
+  }
+};
 RLGUARD_ON_EVERY_SUBJECT(Scans);
 
 TEST_P(Scans, AMaskedStepIsPassedOverWithItsRewardAndFlags) {
@@ -24,16 +34,67 @@ TEST_P(Scans, ATimeLimitBootstrapsAndATerminalStateDoesNot) {
   EXPECT_TRUE(equals(out.value, {6, 1, 16}));
 }
 
-TEST_P(Scans, AnyNonzeroFlagIsTrue) {
+TEST_P(Scans, AnyPositiveWholeFlagIsTrue) {
   const std::pair<at::ScalarType, double> flags[] = {{at::kBool, 1},
                                                      {at::kByte, 128},
                                                      {at::kLong, 0x1p32},
-                                                     {at::kHalf, -0.5},
-                                                     {at::kDouble, 0x1p-1074}};
+                                                     {at::kHalf, 3},
+                                                     {at::kDouble, kDoubleMax}};
   for (const auto& [dtype, set] : flags) {
     const Advantages out =
         discounted_returns(vec({1, 2, 4}), {}, {.done = vec({0, set, 0}, dtype)});
     EXPECT_TRUE(same_bits(out.value, vec({3, 2, 4}))) << dtype;
+  }
+}
+
+TEST_P(Scans, AFlagThatIsNoneIsRefused) {
+  const at::Tensor ones = vec({1, 1, 1});
+  for (const double wrong : {-1.0, 0.5, kNan, kInf}) {
+    const at::Tensor flags = vec({0, wrong, 0});
+    EXPECT_TRUE(is_refused([&] { return gae(ones, ones, {}, {.done = flags}); }, "done must hold"));
+    EXPECT_TRUE(is_refused([&] { return gae(ones, ones, {}, {.terminated = flags}); },
+                           "terminated must hold"));
+    EXPECT_TRUE(equals(discounted_returns(ones, vec({1, 0, 1}), {.done = flags}).value, {2, 0, 1}));
+  }
+}
+
+TEST_P(Scans, ATimeLimitNeedsItsOwnNextValue) {
+  const at::Tensor ones = vec({1, 1, 1}), values = vec({5, 5, 80}), zeros = vec({0, 0, 0});
+  const at::Tensor done = vec({0, 1, 0}), last = vec({0, 0, 1});
+  const std::string rule = "next_values must be given";
+  EXPECT_TRUE(
+      is_refused([&] { return gae(ones, values, {}, {.done = done, .terminated = zeros}); }, rule));
+  EXPECT_TRUE(
+      is_refused([&] { return gae(ones, values, {}, {.done = last, .terminated = zeros}); }, rule));
+  EXPECT_TRUE(is_refused(
+      [&] {
+        return vtrace(ones, values, zeros, zeros, {},
+                      {.done = done, .terminated = zeros, .bootstrap = 1.0});
+      },
+      rule));
+  // After a row's last step, `bootstrap` is that value.
+  EXPECT_TRUE(
+      equals(gae(ones, zeros, {}, {.done = last, .terminated = zeros, .bootstrap = 8.0}).value,
+             {11, 10, 9}));
+}
+
+TEST_P(Scans, ABadValueCostsItsOwnEpisodeAndNoOther) {
+  const at::Tensor rewards = vec({1, kNan, 100}), zeros = vec({0, 0, 0}), done = vec({0, 1, 0});
+  const Advantages guarded = gae(rewards, zeros, {}, {.done = done});
+  EXPECT_TRUE(equals(guarded.value, {0, 0, 100}));
+  EXPECT_TRUE(equals(guarded.valid, {0, 0, 1}));
+  EXPECT_EQ(counts_of(guarded.health), (Counts{.kept = 3, .used = 1, .nan = 1}));
+  EXPECT_TRUE(
+      equals(gae(rewards, zeros, {}, {.done = done, .on_nonfinite = "skip"}).value, {1, 0, 100}));
+}
+
+TEST_P(Scans, AValueThatIsNeverUsedIsNotBad) {
+  const at::Tensor ones = vec({1, 1, 1}), zeros = vec({0, 0, 0});
+  for (const Advantages& out :
+       {gae(ones, zeros, {}, {.done = vec({0, 1, 0}), .next_values = vec({0, kNan, 0})}),
+        gae(ones, zeros, {}, {.done = vec({0, 1, 1}), .bootstrap = scalar(kNan)})}) {
+    EXPECT_TRUE(equals(out.value, {2, 1, 1}));
+    EXPECT_EQ(counts_of(out.health), (Counts{.kept = 3, .used = 3}));
   }
 }
 
@@ -50,7 +111,7 @@ TEST_P(Scans, TimeMayBeAMiddleDimension) {
   EXPECT_TRUE(equals(out.value, {14, 26, 13, 24, 42, 54, 37, 48}));
 }
 
-TEST_P(Scans, ABadStepDropsItsRowByDefault) {
+TEST_P(Scans, WithoutFlagsABadStepDropsItsRow) {
   const at::Tensor rewards = mat({{1, kNan}, {1, 2}});
   const at::Tensor zeros = mat({{0, 0}, {0, 0}});
   for (const Advantages& out :

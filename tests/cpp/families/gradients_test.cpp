@@ -170,19 +170,46 @@ TEST_P(Gradients, ClippingScalesEveryDtypeAndLayoutAlike) {
   }
 }
 
-TEST_P(Gradients, ClippingChangesNothingBelowTheLimitOrAfterABadValue) {
+TEST_P(Gradients, ClippingChangesNothingBelowTheLimitOrWhenItPropagates) {
   for (const double last : {0.1, kNan, -kInf}) {
     const double first = std::isfinite(last) ? 0.3 : 300;
     const at::Tensor a = with_gradient(vec({first, -0.0})),
                      b = with_gradient(mat({{0.2}, {last}}, at::kHalf));
     const at::Tensor a_before = a.grad().clone(), b_before = b.grad().clone();
-    const Reduced norm = clip_grad_norm_({{"a", a}, {"b", b}}, 1);
+    const Reduced norm =
+        clip_grad_norm_({{"a", a}, {"b", b}}, 1, {std::isfinite(last) ? "guard" : "propagate"});
     EXPECT_TRUE(same_bits(a.grad(), a_before));
     EXPECT_TRUE(same_bits(b.grad(), b_before));
     EXPECT_EQ(std::isnan(norm.value.item<double>()), !std::isfinite(last));
     EXPECT_TRUE(contains(norm.health.str(),
                          std::isfinite(last) ? "ok" : "clip_grad_norm_: b.grad[1, 0] is"));
   }
+}
+
+TEST_P(Gradients, ClippingLeavesNoGradientAfterABadValue) {
+  for (const double bad : {kNan, -kInf}) {
+    for (const at::ScalarType dtype : kFloatingTypes) {
+      const at::Tensor a = with_gradient(vec({300, 4})),
+                       b = with_gradient(place(normal({40'003}, 1).to(dtype)));
+      b.grad()[40'002].fill_(bad);
+      EXPECT_TRUE(equals(clip_grad_norm_({{"a", a}, {"b", b}}, 1).value, {kNan}));
+      EXPECT_TRUE(equals(a.grad(), {0, 0}));
+      EXPECT_TRUE(equals(b.grad(), Values(40'003, 0)));
+    }
+  }
+  const std::vector<std::string> warnings = take_warnings();
+  ASSERT_EQ(warnings.size(), 1);
+  EXPECT_TRUE(contains(warnings[0], "clip_grad_norm_: b.grad[40002] is nan"));
+}
+
+TEST_P(Gradients, OneBadGradientAtEveryStepStopsTheRun) {
+  set_max_bad_calls(4);
+  const auto step = [&] {
+    clip_grad_norm_({{"w", with_gradient(vec({1, 2, kInf, 3}))}}, 1);
+    take_warnings();
+  };
+  for (int i = 0; i < 3; ++i) step();
+  EXPECT_TRUE(contains(message_of<FaultError>(step), "clip_grad_norm_: w.grad[2] is inf"));
 }
 
 TEST_P(Gradients, ClippingCountsATiedParameterOnceAndAMissingGradientNever) {

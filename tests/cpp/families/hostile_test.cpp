@@ -21,12 +21,14 @@ class Hostile : public SubjectTest {
     if (dice.one_in(30)) shape.push_back(dice.below(3));
     at::Tensor values = normal(shape, dice.below(100)).mul(indexes ? 4 : 1);
     if (name == "offsets") values = at::arange(4).mul(positions).div(3, "floor");
+    const bool flags = name == "mask" || name == "done" || name == "terminated";
+    if (flags && !dice.one_in(8)) values = values.gt(0);
     const at::ScalarType floating =
         dice.pick({at::kFloat, at::kFloat, at::kHalf, at::kBFloat16, at::kDouble});
     values = values.to(indexes != dice.one_in(30)
                            ? dice.pick({at::kLong, at::kLong, at::kInt, at::kChar})
                            : floating);
-    if (dice.one_in(2)) dice.scramble(values, dice.pick({1, 5}));
+    if (dice.one_in(flags ? 8 : 2)) dice.scramble(values, dice.pick({1, 5}));
     return place(values);
   }
 
@@ -49,7 +51,7 @@ class Hostile : public SubjectTest {
     if (type.starts_with("int") || type == "SymInt")
       return dice.pick<int64_t>({0, 1, -1, 2, -3, INT64_MAX, INT64_MIN});
     if (type == "bool") return dice.one_in(2);
-    if (name == "on_nonfinite") return dice.pick({"skip_row", "propagate", "raise"});
+    if (name == "on_nonfinite") return dice.pick({"skip", "skip_row", "propagate", "raise"});
     if (name == "reduction") return dice.pick({"none", "sum", "seq_mean_token_mean"});
     if (name == "kind") return dice.pick({"gspo", "gmpo", "sapo", "k1"});
     return argument.default_value().value_or(c10::IValue());

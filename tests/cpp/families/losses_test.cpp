@@ -229,7 +229,7 @@ TEST_P(Reduction, ABadDenominatorInATensorIsOneBadValue) {
   const at::Tensor mask = vec({1, 1, 0});
   for (const auto& [value, counter] : faults) {
     SCOPED_TRACE(value);
-    PolicyLossOptions options{.denominator = scalar(value)};
+    PolicyLossOptions options{.denominator = scalar(value), .on_nonfinite = "skip"};
     const auto skipped = reduce(losses, mask, options);
     EXPECT_TRUE(equals(skipped.value, {0}));
     EXPECT_TRUE(equals(skipped.gradient, {0, 0, 0}));

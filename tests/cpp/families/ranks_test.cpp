@@ -210,6 +210,21 @@ TEST_P(Ranks, OneCollectiveMergesResultsOfEveryKind) {
   });
 }
 
+TEST_P(Ranks, AllRefuseToMergeMetricsOfDifferentNames) {
+  for (const Metrics& odd :
+       {Metrics{{"b", scalar(1)}}, Metrics{{"a", scalar(1)}, {"b", scalar(2)}}}) {
+    on_each_rank([&](const Group& group) {
+      Means means{group.rank() == 1 ? odd : Metrics{{"a", scalar(1)}}, scalar(1)};
+      try {
+        merge_across({&means}, group);
+        ADD_FAILURE() << "rank " << group.rank() << " merged them";
+      } catch (const c10::ValueError& error) {
+        EXPECT_TRUE(contains(error.msg(), "the same kinds, shapes and metric names on all ranks"));
+      }
+    });
+  }
+}
+
 TEST_P(Ranks, AGlobalDenominatorGivesTheWholeBatchsGradient) {
   draw(12);
   for (const char* reduction : {"token_mean", "seq_mean_token_mean", "seq-mean-token-sum"}) {
@@ -235,7 +250,7 @@ TEST_P(Ranks, ShardedGradientsAreClippedAsOne) {
       const std::vector<int64_t> copies(group.rank() > 0 ? 1 : 0, 1);
       const Reduced norm = clip_grad_norm_({shard, copy}, 13, {.group = group, .copies = copies});
       EXPECT_TRUE(near(norm.value, {last > 0 ? 13e30 : kNan}));
-      EXPECT_TRUE(near(copy.grad(), {last > 0 ? 4 : 4e30}));
+      EXPECT_TRUE(near(copy.grad(), {last > 0 ? 4.0 : 0.0}));
       EXPECT_TRUE(
           contains(norm.health.str(), last > 0 ? "ok" : "parameters[0].grad[0] is nan on rank 2"));
     });

@@ -103,6 +103,46 @@ TEST_P(Faults, RaiseNamesTheArgumentAndTheIndex) {
   }
 }
 
+TEST_P(Faults, AreReportedOnceForEachArgumentAndStopTheRunIfTheyLast) {
+  set_max_bad_calls(3);
+  for (size_t a = 0; a < operation().arguments.size(); ++a) {
+    Call call = with_faults(operation(), call_of({7, 37}), a, kNan);
+    const std::string culprit = expected_of(operation(), call).culprit;
+    call.policy = "skip";
+    outcome_of(call);
+    EXPECT_EQ(take_warnings().size(), 0);
+    call.policy = "guard";
+    for (int i = 0; i < 2; ++i) outcome_of(call);
+    const std::vector<std::string> warnings = take_warnings();
+    ASSERT_EQ(warnings.size(), 1) << culprit;
+    EXPECT_TRUE(contains(warnings[0], culprit));
+    outcome_of(call_of({7, 37}));
+  }
+
+  const Call healthy = call_of({4, 19}), dead = call_of({4, 19});
+  dead.data[0].fill_(kNan);
+  for (const Call* call : {&dead, &dead, &healthy, &dead, &dead}) outcome_of(*call);
+  take_warnings();
+  const std::string message = message_of<FaultError>([&] {
+    outcome_of(dead);
+    take_warnings();
+  });
+  EXPECT_TRUE(contains(message, expected_of(operation(), dead).culprit));
+  EXPECT_TRUE(contains(message, "3 calls in a row"));
+}
+
+TEST_P(Faults, IncludeAServersStandInOnlyAmongBehaviorLogProbs) {
+  for (size_t a = 0; a < operation().arguments.size(); ++a) {
+    if (!operation().arguments[a].name.ends_with("log_probs")) continue;
+    for (const at::ScalarType dtype : kFloatingTypes) {
+      Call call = with_faults(operation(), call_of({7, 96}, dtype), a, -9999);
+      EXPECT_TRUE(is_right(call));
+      call.mask.reset();
+      EXPECT_TRUE(is_right(call));
+    }
+  }
+}
+
 TEST_P(Faults, AnUnknownPolicyIsRefused) {
   Call call = call_of({2, 3});
   call.policy = "ignore";
@@ -116,6 +156,13 @@ class Padding : public LawTest {
   void expect_as_if_masked(const Call& faulty) {
     Values used(faulty.mask->numel());
     for (const int64_t position : expected_of(operation(), faulty).used) used[position] = 1;
+    const Values kept = values_of(*faulty.mask);
+    for (int64_t i = 0; i < std::ssize(kept); ++i) {
+      if (kept[i] == used[i] || !operation().flags.ends(i)) continue;
+      // Unlike padding, a skipped step still ends its episode.
+      EXPECT_TRUE(is_right(faulty));
+      return;
+    }
     Call masked = call_of(faulty.shape());
     masked.mask = from_values(used, at::kBool).view(masked.mask->sizes());
     Outcome expected = outcome_of(masked);
@@ -189,6 +236,7 @@ TEST_P(Padding, IsWhatTheSkippedEndOfARowBecomes) {
   constexpr int64_t kEnds[] = {1, 64, 130, 512, 1023, 1024, 1025, 1100, 1440, 1500};
   Call faulty = call_of({std::ssize(kEnds), 1500});
   faulty.mask->fill_(true);
+  faulty.policy = "skip";
   for (int64_t row = 0; row < std::ssize(kEnds); ++row)
     faulty.data[0][row].slice(0, kEnds[row]).fill_(kNan);
   expect_as_if_masked(faulty);

@@ -246,8 +246,8 @@ AssertionResult LawTest::is_right(const Call& call) {
 }
 
 std::vector<std::string> LawTest::returning_policies() {
-  if (operation().can_propagate) return {"skip", "skip_row", "propagate"};
-  return {"skip", "skip_row"};
+  if (operation().can_propagate) return {"guard", "skip", "skip_row", "propagate"};
+  return {"guard", "skip", "skip_row"};
 }
 
 std::vector<const Operation*> operations_where(bool (*applies)(const Operation&),

@@ -163,19 +163,19 @@ TEST_P(SeveralArguments, TheCulpritHasTheLowestIndexInAnyOfThem) {
 using Masks = LawTest;
 RLGUARD_FOR_OPERATIONS(Masks, takes_mask);
 
-TEST_P(Masks, AnyNonzeroValueKeepsAndIsNoWeight) {
+TEST_P(Masks, AnyPositiveWholeNumberKeepsAndIsNoWeight) {
   // These vanish if the mask is narrowed, truncated or flushed on the way.
   const std::pair<at::ScalarType, Values> keepers[] = {
       {at::kBool, {1}},
       {at::kByte, {1, 2, 128, 255}},
-      {at::kChar, {1, -128}},
-      {at::kShort, {1, 256, -1}},
-      {at::kInt, {1, 65536, -0x1p31}},
-      {at::kLong, {1, 0x1p32, -0x1p63}},
-      {at::kHalf, {1, 0.5, -3, 0x1p-24}},
-      {at::kBFloat16, {1, 0.5, -3, 0x1p-133}},
-      {at::kFloat, {1, 0.5, -3, 0x1p-149, kInf}},
-      {at::kDouble, {1, 0.5, -3, 0x1p-1074, kInf}},
+      {at::kChar, {1, 127}},
+      {at::kShort, {1, 256}},
+      {at::kInt, {1, 65536}},
+      {at::kLong, {1, 0x1p32, 0x1p62}},
+      {at::kHalf, {1, 3, 1023, kHalfMax}},
+      {at::kBFloat16, {1, 3, 127, 0x1p127}},
+      {at::kFloat, {1, 3, 0x1p23 - 1, 0x1p23 + 1, kFloatMax}},
+      {at::kDouble, {1, 3, 0x1p52 - 1, 0x1p52 + 1, kDoubleMax}},
   };
   Call call = call_of({5, 37});
   const at::Tensor keeps = *call.mask;
@@ -186,6 +186,31 @@ TEST_P(Masks, AnyNonzeroValueKeepsAndIsNoWeight) {
     }
     call.mask = from_values(mask, dtype).view(keeps.sizes());
     EXPECT_TRUE(is_right(call));
+  }
+}
+
+TEST_P(Masks, ThatAreNoneAreRefusedOrMaskOutTheWholeBatch) {
+  const std::pair<at::ScalarType, double> wrong[] = {
+      {at::kLong, -100},  {at::kChar, -1},          {at::kFloat, -kInf}, {at::kFloat, 0.5},
+      {at::kFloat, kNan}, {at::kDouble, 0x1p-1074}, {at::kHalf, 2.5},    {at::kBFloat16, kInf}};
+  int64_t turn = 0;
+  for (const auto& [dtype, value] : wrong) {
+    SCOPED_TRACE(c10::str(dtype, " ", value));
+    Call call = call_of({3, ++turn % 2 == 0 ? 7 : 600});
+    call.mask = call.mask->to(dtype);
+    call.mask->flatten()[-1].fill_(value);
+    const std::string rule = "mask must hold 0 to drop a position";
+    if (subject().on_host()) {
+      EXPECT_TRUE(contains(message_of<c10::ValueError>([&] { outcome_of(call); }),
+                           operation().name + ": " + rule));
+      continue;
+    }
+    const Outcome outcome = outcome_of(call);
+    EXPECT_EQ(counts_of(outcome.health).used, 0);
+    EXPECT_TRUE(contains(outcome.health.str(), rule));
+    for (const at::Tensor& gradient : outcome.gradients) {
+      EXPECT_TRUE(!gradient.defined() || equals(gradient, Values(gradient.numel(), 0)));
+    }
   }
 }
 

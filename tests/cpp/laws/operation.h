@@ -8,6 +8,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -36,7 +37,7 @@ struct Argument {
 struct Call {
   std::vector<at::Tensor> data;  ///< One for each `Argument`.
   Mask mask;
-  std::string policy = "skip";
+  std::string policy = "guard";
   /// Edits a field's incoming gradient. An undefined result leaves that field out of backward.
   std::function<at::Tensor(const std::string& field, at::Tensor)> edit_incoming;
   /// Otherwise every floating argument asks for a gradient.
@@ -78,12 +79,17 @@ struct Operation {
   /// The positions that are reduced together.
   Split scopes = all_positions;
   Reach reach = Reach::kNoOther;
-  /// The last dimension holds logits: a position is a row of them, and -inf is a ban.
+  /// The last dimension holds logits: a position is a row of them. -inf and the lowest finite value
+  /// are bans, and a row of nothing but bans is bad.
   bool over_vocabulary = false;
-  /// So is the lowest finite value, and a row of nothing but bans is bad.
-  bool bans_lowest = false;
   /// A row is also bad if its `token_of` is banned.
   bool picks_token = false;
+  /// Reduced fields that "guard" leaves at 0 when all kept positions were bad.
+  std::set<std::string> stay_zero;
+  /// The argument in which -9999 stands for -inf.
+  std::string behavior;
+  /// Of a scan, whose rows they divide into episodes.
+  Flags flags;
   bool twice_differentiable = false;
   bool takes_mask = true;
   bool takes_offsets = false;

@@ -94,15 +94,45 @@ class Oracle {
     return tensor.is_floating_point() ? -limits_of(tensor.scalar_type()).largest : -kInf;
   }
 
+  Wide stand_in_of(size_t argument) const {
+    const at::ScalarType dtype = call_.data[argument].scalar_type();
+    return dtype == at::kHalf ? -10000 : dtype == at::kBFloat16 ? -9984 : -9999;
+  }
+
+  bool is_unused(const std::string& argument, int64_t position) const {
+    if (argument == "next_values") return operation_.flags.terminates(position);
+    if (argument != "bootstrap") return false;
+    const int64_t last = kept_rows_[rows_.part_of(position)].back();
+    return episodes_[position] != episodes_[last] || operation_.flags.terminates(last);
+  }
+
+  void find_episodes() {
+    kept_rows_.resize(c10::multiply_integers(rows_.shape));
+    for (int64_t i = 0; i < positions_; ++i) {
+      if (kept_[i] != 0) kept_rows_[rows_.part_of(i)].push_back(i);
+    }
+    episodes_.resize(positions_);
+    bad_episodes_.resize(positions_);
+    for (const Positions& row : kept_rows_) {
+      for (size_t k = 0; k < row.size(); ++k) {
+        const bool starts = k == 0 || operation_.flags.ends(row[k - 1]);
+        episodes_[row[k]] = starts ? row[k] : episodes_[row[k - 1]];
+      }
+    }
+  }
+
   std::optional<Fault> fault_at(int64_t position) const {
     for (size_t a = 0; a < operands_.size(); ++a) {
       const Argument& argument = operation_.arguments[a];
+      if (is_unused(argument.name, position)) continue;
       const auto element = [&](int64_t column) -> Fault {
         const int64_t index = operands_[a].source[position * width_ + column];
-        return {argument.name, call_.data[a].sizes(), index, operands_[a].values[index].value()};
+        const Wide value = operands_[a].values[index].value();
+        const bool stands_in = argument.name == operation_.behavior && value == stand_in_of(a);
+        return {argument.name, call_.data[a].sizes(), index, stands_in ? -kInf : value};
       };
       const bool logits = operation_.over_vocabulary && argument.name.ends_with("logits");
-      const Wide ban = operation_.bans_lowest ? lowest_of(a) : -kInf;
+      const Wide ban = lowest_of(a);
       Fault highest = element(0);
       for (int64_t column = 0; column < width_; ++column) {
         const Fault here = element(column);
@@ -136,23 +166,21 @@ class Oracle {
   void screen() {
     kept_ = call_.mask ? values_of(call_.mask->expand(position_shape_)) : Values(positions_, 1);
     if (width_ == 0) std::ranges::fill(kept_, 0);  // A row of no logits is no row.
+    find_episodes();
     bad_.resize(positions_);
     bad_scopes_.resize(c10::multiply_integers(scopes_.shape));
     last_bad_in_row_.resize(c10::multiply_integers(rows_.shape), -1);
-    std::vector<bool> kept_rows(last_bad_in_row_.size());
     for (int64_t i = 0; i < positions_; ++i) {
       if (kept_[i] == 0) continue;
       ++expected_.counts.kept;
-      const int64_t row = rows_.part_of(i);
-      kept_rows[row] = true;
       if (const std::optional<Fault> fault = fault_at(i)) {
         count(*fault);
-        bad_[i] = bad_scopes_[scopes_.part_of(i)] = true;
-        last_bad_in_row_[row] = i;
+        bad_[i] = bad_scopes_[scopes_.part_of(i)] = bad_episodes_[episodes_[i]] = true;
+        last_bad_in_row_[rows_.part_of(i)] = i;
       }
     }
-    row_tally_ = {std::ranges::count(kept_rows, true),
-                  std::ssize(kept_rows) - std::ranges::count(last_bad_in_row_, -1)};
+    row_tally_ = {std::ssize(kept_rows_) - std::ranges::count_if(kept_rows_, &Positions::empty),
+                  std::ssize(kept_rows_) - std::ranges::count(last_bad_in_row_, -1)};
     expected_.valid = {position_shape_, at::kBool, std::vector<Bounded>(positions_)};
     for (int64_t i = 0; i < positions_; ++i) {
       if (kept_[i] == 0 || skipped(i)) continue;
@@ -181,6 +209,7 @@ class Oracle {
                     .used = expected_.used,
                     .rows = used_in(rows_),
                     .scopes = used_in(scopes_),
+                    .kept_rows = kept_rows_,
                     .position_tally = {expected_.counts.kept, expected_.counts.bad()},
                     .row_tally = row_tally_,
                     .largest = limits.largest,
@@ -194,6 +223,7 @@ class Oracle {
       argument.reserve(operand.source.size());
       for (const int64_t index : operand.source) argument.push_back(operand.values[index]);
     }
+    for (const Positions& scope : problem.scopes) empty_scopes_.push_back(scope.empty());
     expected_.counts.empty_rows = std::ranges::count_if(problem.rows, &Positions::empty);
     return problem;
   }
@@ -208,6 +238,8 @@ class Oracle {
   }
 
   bool skipped(int64_t position) const {
+    if (guards_ && operation_.reach == Reach::kEarlierInRow)
+      return kept_[position] != 0 && bad_episodes_[episodes_[position]];
     return spoiled(position, skips_rows_ ? Reach::kRow : Reach::kNoOther);
   }
 
@@ -234,6 +266,9 @@ class Oracle {
     }
     const bool may_be_nan =
         propagates() && field.kind != Field::kCount && field.kind != Field::kShareOfFaults;
+    const bool needs_values =
+        guards_ && reduced && !operation_.stay_zero.contains(name) &&
+        (field.kind == Field::kDifferentiable || field.kind == Field::kDetached);
     const Limits limits = limits_of(out.dtype);
     const Wide relative = bound(out.dtype);
     out.elements.reserve(field.entries.size());
@@ -256,6 +291,7 @@ class Oracle {
       if (may_be_nan && (reduced ? bad_scopes_[i] : spoiled(unit, operation_.reach))) {
         element = {kNan};
       }
+      if (needs_values && bad_scopes_[i] && empty_scopes_[i]) element = {kNan};
       if (operation_.skipped_is_nan && skipped(unit)) element = {kNan};
     }
     return out;
@@ -296,12 +332,17 @@ class Oracle {
   const at::ScalarType work_;
   const at::ScalarType result_;
   const bool skips_rows_ = call_.policy == "skip_row";
+  const bool guards_ = call_.policy == "guard";
 
   Tape tape_;
   std::vector<Operand> operands_;
   Values kept_;
   std::vector<bool> bad_;
+  std::vector<Positions> kept_rows_;
+  Positions episodes_;  // The first step of each position's episode.
+  std::vector<bool> bad_episodes_;
   std::vector<bool> bad_scopes_;
+  std::vector<bool> empty_scopes_;
   std::vector<int64_t> last_bad_in_row_;
   Tally row_tally_;
   std::set<int64_t> saturated_;

@@ -22,6 +22,18 @@ void scale_by_largest(std::vector<Entry>& entries, const Positions& positions) {
   for (const int64_t i : positions) entries[i].scale = largest;
 }
 
+// `value`, with a gradient that all of its occurrences share.
+Real mean_of_equals(const Series& x, const Positions& scope, Wide value) {
+  Real offsets;
+  Wide ties = 0;
+  for (const int64_t i : scope) {
+    if (x[i].value() != value) continue;
+    offsets += x[i] - value;
+    ++ties;
+  }
+  return value + offsets / ties;
+}
+
 Series tempered(Series row, Real temperature, const Problem& problem) {
   if (!std::isfinite(temperature.value())) temperature = 1;
   for (Real& logit : row) {
@@ -29,7 +41,7 @@ Series tempered(Series row, Real temperature, const Problem& problem) {
   }
   const auto top = std::ranges::max_element(row, {}, &Real::value);
   const Wide max = top->value();
-  if (std::isinf(max)) {
+  if (std::isinf(max) || max <= -problem.largest) {
     for (Real& logit : row) logit = logit.value() == max ? 0 : -kInfinity;
     return row;
   }
@@ -44,13 +56,11 @@ Series tempered(Series row, Real temperature, const Problem& problem) {
     return logit.value() > -largest && logit.magnitude() / temperature.value() > largest;
   });
   for (Real& logit : row) {
-    if (logit.value() == -kInfinity) {
-      logit = -kInfinity;
+    if (logit.value() <= -largest) {
+      logit = logit.value();
       continue;
     }
-    const bool banned = logit.value() == -largest;
     logit = (logit - (shifted ? max : 0)) / temperature;
-    if (banned && logit.value() < -largest) logit = -largest;
     // Whatever rounds to the lowest value is a ban to backward.
     if (logit.value() < -largest * (1 - problem.epsilon / 4)) logit = logit.value();
     if (logit.magnitude() < problem.least_normal) {
@@ -149,8 +159,8 @@ Answer stats(const Problem& problem, double correction) {
   auto& means = answer.add(problem, "mean", Field::kPerScope);
   auto& vars = answer.add(problem, "var", Field::kPerScope);
   auto& stds = answer.add(problem, "std", Field::kPerScope);
-  auto& mins = answer.add(problem, "min", Field::kPerScope, Field::kDetached);
-  auto& maxes = answer.add(problem, "max", Field::kPerScope, Field::kDetached);
+  auto& mins = answer.add(problem, "min", Field::kPerScope);
+  auto& maxes = answer.add(problem, "max", Field::kPerScope);
   const Series& x = problem.arguments[0];
   for (size_t s = 0; s < problem.scopes.size(); ++s) {
     const Positions& scope = problem.scopes[s];
@@ -162,8 +172,8 @@ Answer stats(const Problem& problem, double correction) {
     stds[s] = relative_to_itself(sqrt(vars[s].value));
     const auto [least, most] =
         std::ranges::minmax(scope, {}, [&](int64_t i) { return x[i].value(); });
-    mins[s].value = x[least];
-    maxes[s].value = x[most];
+    mins[s].value = mean_of_equals(x, scope, x[least].value());
+    maxes[s].value = mean_of_equals(x, scope, x[most].value());
   }
   return answer;
 }

@@ -26,6 +26,20 @@ struct Tally {
   int64_t bad = 0;
 };
 
+/// If not 0, a flag is set at each position whose index is a multiple of this.
+struct Flags {
+  int64_t done_every = 0;
+  int64_t terminated_every = 0;
+
+  bool terminates(int64_t position) const {
+    const int64_t every = terminated_every != 0 ? terminated_every : done_every;
+    return every != 0 && position % every == 0;
+  }
+  bool ends(int64_t position) const {
+    return terminates(position) || (done_every != 0 && position % done_every == 0);
+  }
+};
+
 struct Problem {
   Shape shape;
   /// Each argument, broadcast to `shape`.
@@ -36,6 +50,7 @@ struct Problem {
   Positions used;
   std::vector<Positions> rows;
   std::vector<Positions> scopes;
+  std::vector<Positions> kept_rows;
   /// A row is kept, or bad, if one of its positions is.
   Tally position_tally;
   Tally row_tally;

@@ -4,8 +4,6 @@
 namespace rlguard::test::reference {
 namespace {
 
-bool flagged(int64_t position, int64_t every) { return every != 0 && position % every == 0; }
-
 Entry operator+(Entry a, const Entry& b) { return a += b; }
 
 }  // namespace
@@ -16,17 +14,16 @@ Answer scan(const Problem& problem, const VtraceOptions& options, const ScanInpu
   auto& returns = answer.add(problem, "returns", Field::kPerElement, Field::kDetached);
   const auto& arguments = problem.arguments;
   const auto term = [](const Real& x) { return Entry{x, x.magnitude(), 1}; };
-  const int64_t terminated_every =
-      inputs.terminated_every != 0 ? inputs.terminated_every : inputs.done_every;
-  for (const Positions& row : problem.rows) {
+  for (const Positions& row : problem.kept_rows) {
     if (row.empty()) continue;
     Entry next_value = inputs.bootstrap ? term(arguments.back()[row[0]]) : Entry{};
     Entry next_delta;
     for (size_t step = row.size(); step-- > 0;) {
       const int64_t i = row[step];
       if (inputs.next_values) next_value = term(arguments.back()[i]);
-      if (flagged(i, terminated_every)) next_value = next_delta = {};
-      if (flagged(i, inputs.done_every)) next_delta = {};
+      if (inputs.flags.terminates(i)) next_value = {};
+      if (inputs.flags.ends(i)) next_delta = {};
+      if (!std::ranges::binary_search(problem.used, i)) continue;
       const Entry value = inputs.values ? term(arguments[1][i]) : Entry{};
       const Wide ratio =
           inputs.log_probs

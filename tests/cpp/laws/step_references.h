@@ -21,9 +21,7 @@ struct ScanInputs {
   bool log_probs = false;  ///< And the behavior's.
   bool next_values = false;
   bool bootstrap = false;
-  /// If not 0, the flag is set at each position whose index is a multiple of this.
-  int64_t done_every = 0;
-  int64_t terminated_every = 0;
+  Flags flags;
 };
 
 /// V-trace if there are log-probs, and otherwise GAE.

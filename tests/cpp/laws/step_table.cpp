@@ -56,6 +56,9 @@ Operation policy_row(std::string variant, PolicyLossOptions options,
       .reference =
           [=](const Problem& p) { return reference::policy_loss(p, options, inputs.on_policy); },
       .reach = geometric || options.kind == "gspo" ? Reach::kRow : Reach::kNoOther,
+      .stay_zero =
+          options.denominator.number() ? std::set<std::string>{"value"} : std::set<std::string>{},
+      .behavior = "old_log_probs",
       .takes_offsets = true,
       .returns_valid = options.reduction == "none"};
 }
@@ -66,7 +69,7 @@ Operation kl_row(std::string variant, const KlOptions& options) {
   };
   return {.name = "kl_estimate",
           .variant = std::move(variant),
-          .arguments = {log_probs("log_probs", true), log_probs("ref_log_probs", false)},
+          .arguments = {log_probs("log_probs", true), log_probs("ref_log_probs", true)},
           .run = run,
           .reference = [=](const Problem& p) { return reference::kl_estimate(p, options); },
           .takes_offsets = true,
@@ -140,8 +143,8 @@ std::optional<at::Tensor> flags(const Call& call, int64_t every) {
 }
 
 Advantages run_scan(const Call& c, VtraceOptions o, const ScanInputs& inputs) {
-  o.done = flags(c, inputs.done_every);
-  o.terminated = flags(c, inputs.terminated_every);
+  o.done = flags(c, inputs.flags.done_every);
+  o.terminated = flags(c, inputs.flags.terminated_every);
   if (inputs.next_values) o.next_values = c.data.back();
   if (inputs.bootstrap) o.bootstrap = c.data.back();
   if (inputs.log_probs) return vtrace(c.data[0], c.data[1], c.data[2], c.data[3], c.mask, o);
@@ -178,6 +181,8 @@ Operation scan_row(std::string variant, const VtraceOptions& options, const Scan
           .reference = [=](const Problem& p) { return reference::scan(p, options, inputs); },
           .rows = along(options.dim),
           .reach = Reach::kEarlierInRow,
+          .behavior = "behavior_log_probs",
+          .flags = inputs.flags,
           .takes_offsets = options.dim != 0};
 }
 
@@ -198,6 +203,7 @@ Operation correction_row(std::string variant, const RolloutCorrectionOptions& op
           .run = run,
           .reference = [=](const Problem& p) { return reference::rollout_correction(p, options); },
           .reach = options.normalize ? Reach::kScope : unnormalized,
+          .behavior = "rollout_log_probs",
           .takes_offsets = true};
 }
 
@@ -211,6 +217,8 @@ Operation metrics_row(std::string variant, const RolloutMetricsOptions& options)
           .arguments = rollout_arguments(),
           .run = run,
           .reference = [=](const Problem& p) { return reference::rollout_metrics(p, options); },
+          .stay_zero = {"training/rollout_probs_diff_valid"},
+          .behavior = "rollout_log_probs",
           .takes_offsets = true,
           .returns_valid = false};
 }
@@ -274,14 +282,18 @@ std::vector<Operation> other_variations() {
   return {
       screen_row("one", {kFull}),
       screen_row("eight", {kFull, kFull, kColumn, kFull, kScalar, kFull, kPerRow, kFull}),
-      scan_row("done", {.gamma = 0.9}, {.values = true, .bootstrap = true, .done_every = 7}),
+      scan_row("done", {.gamma = 0.9},
+               {.values = true, .bootstrap = true, .flags = {.done_every = 7}}),
       scan_row("time_limits", {.gamma = 0.9, .lam = 0.8},
-               {.values = true, .next_values = true, .done_every = 5, .terminated_every = 15}),
-      scan_row("terminated", {.lam = 0}, {.values = true, .terminated_every = 7}),
-      scan_row("time_major", {.gamma = 0.9, .dim = 0}, {.bootstrap = true, .done_every = 11}),
+               {.values = true,
+                .next_values = true,
+                .flags = {.done_every = 5, .terminated_every = 15}}),
+      scan_row("terminated", {.lam = 0}, {.values = true, .flags = {.terminated_every = 7}}),
+      scan_row("time_major", {.gamma = 0.9, .dim = 0},
+               {.bootstrap = true, .flags = {.done_every = 11}}),
       scan_row("default", {}, {.values = true, .log_probs = true}),
       scan_row("time_major", {.gamma = 0.9, .dim = 0, .clamp = 0.75},
-               {.values = true, .log_probs = true, .bootstrap = true, .done_every = 11}),
+               {.values = true, .log_probs = true, .bootstrap = true, .flags = {.done_every = 11}}),
       correction_row("default", {}),
       correction_row("uncapped", {.cap = std::nullopt, .clamp = 0.75}),
       correction_row("token_band", {.band = {{0.6, 1.7}}, .normalize = true}),
@@ -328,16 +340,16 @@ std::vector<Operation> step_rows() {
       screen_row("three", {kFull, kFull, kPerRow}),
 
       scan_row("plain", {.gamma = 0.99, .lam = 0.95}, {.values = true}),
-      scan_row("episodes", {.gamma = 0.9, .lam = 0.8, .dim = 0},
-               {.values = true, .bootstrap = true, .done_every = 11, .terminated_every = 17}),
+      scan_row(
+          "episodes", {.gamma = 0.9, .lam = 0.8, .dim = 0},
+          {.values = true, .bootstrap = true, .flags = {.done_every = 33, .terminated_every = 11}}),
       scan_row("default", {}, {}),
       scan_row("episodes",
                {.gamma = 0.9, .lam = 0.95, .rho_bar = 1.5, .c_bar = 0.9, .rho_pg_bar = 2},
                {.values = true,
                 .log_probs = true,
                 .next_values = true,
-                .done_every = 13,
-                .terminated_every = 39}),
+                .flags = {.done_every = 13, .terminated_every = 39}}),
 
       correction_row("token", {.floor = 0.4,
                                .normalize = true,

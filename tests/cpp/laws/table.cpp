@@ -183,6 +183,7 @@ Operation stats_row(std::string variant, const StatsOptions& options) {
                                 .arguments = {numbers("x")},
                                 .run = run,
                                 .reference = formula,
+                                .stay_zero = {"sum"},
                                 .returns_valid = false});
 }
 

@@ -26,10 +26,10 @@ inline Argument numbers(std::string name, bool differentiable = true) {
 }
 
 /// Some rows are greedy, but a lone temperature is not.
-inline Argument temperatures(Argument::Extent extent, bool differentiable = true) {
+inline Argument temperatures(Argument::Extent extent) {
   return {.name = "temperature",
           .extent = extent,
-          .differentiable = differentiable,
+          .differentiable = true,
           .may_be_integer = true,
           .mean = 1.3,
           .spread = extent == Argument::kScalar ? 0.05 : 1};

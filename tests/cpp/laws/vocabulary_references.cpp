@@ -18,7 +18,8 @@ struct Token {
   Real log_prob, prob;
 };
 
-std::vector<Token> softmax(const Problem& problem, size_t argument, int64_t row, Wide temperature) {
+std::vector<Token> softmax(const Problem& problem, size_t argument, int64_t row,
+                           const Real& temperature) {
   const int64_t width = problem.shape.back();
   const auto first = problem.arguments[argument].begin() + row * width;
   const Wide high = std::ranges::max_element(first, first + width, {}, &Real::value)->value();
@@ -65,8 +66,9 @@ Answer token_log_probs(const Problem& problem, std::optional<double> number, boo
   auto& entropies = answer.add(problem, "entropy", Field::kPerScope);
   const int64_t width = problem.shape.back();
   for (const int64_t row : problem.used) {
-    const Wide temperature = number ? *number : problem.arguments[1][row * width].value();
-    const std::vector<Token> tokens = softmax(problem, 0, row, temperature > 0 ? temperature : 1);
+    const Real temperature = number ? *number : problem.arguments[1][row * width];
+    const std::vector<Token> tokens =
+        softmax(problem, 0, row, temperature.value() > 0 ? temperature : 1);
     const Real picked = tokens[token_of(row, width)].log_prob;
     Real sum;
     for (const Token& token : tokens) sum += -token.prob * token.log_prob;

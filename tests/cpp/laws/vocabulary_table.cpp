@@ -11,7 +11,7 @@ Argument logits(std::string name) {
 
 Operation with_a_result_per_row(Operation operation) {
   operation.rows = operation.scopes = each_position;
-  operation.over_vocabulary = operation.bans_lowest = operation.skipped_is_nan = true;
+  operation.over_vocabulary = operation.skipped_is_nan = true;
   operation.least_rank = 1;
   return operation;
 }
@@ -28,7 +28,7 @@ at::Tensor tokens_for(const at::Tensor& logits) {
 Operation scoring_row(std::string variant, std::optional<Argument::Extent> extent,
                       const TokenLogProbsOptions& options) {
   std::vector<Argument> arguments = {logits("logits")};
-  if (extent) arguments.push_back(temperatures(*extent, false));
+  if (extent) arguments.push_back(temperatures(*extent));
   const auto run = [=](const Call& c) {
     TokenLogProbsOptions chosen = for_call(options, c);
     if (extent) chosen.temperature = c.data[1];

@@ -8,13 +8,40 @@
 #include <string>
 
 #include "ops/scoped_backend.h"
+#include "rlguard/faults.h"
 #include "support/subject.h"
 #include "support/tensors.h"
 
 namespace rlguard::test {
 
-class OnSubject : public testing::Test {
+/// Starts with no memory of faults, and collects this thread's warnings.
+class Guarding : public testing::Test, private c10::WarningHandler {
+ public:
+  Guarding() { reset_faults(); }
+  ~Guarding() override { set_max_bad_calls(max_bad_calls_); }
+
  protected:
+  std::vector<std::string> take_warnings() {
+    report_faults();
+    return std::exchange(warnings_, {});
+  }
+
+ private:
+  void process(const c10::Warning& warning) override { warnings_.push_back(warning.msg()); }
+
+  std::vector<std::string> warnings_;
+  int64_t max_bad_calls_ = set_max_bad_calls(100);
+  c10::WarningUtils::WarningHandlerGuard handler_{this};
+};
+
+class OnSubject : public Guarding {
+ protected:
+  /// Waits for the device first.
+  std::vector<std::string> take_warnings() {
+    values_of(scalar(0));
+    return Guarding::take_warnings();
+  }
+
   virtual const Subject& subject() const = 0;
 
   void SetUp() override {

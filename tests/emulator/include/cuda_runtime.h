@@ -51,6 +51,17 @@ inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t count, cudaStream_
 
 inline const char* cudaGetErrorString(cudaError_t /*error*/) { return "no error"; }
 
+enum cudaStreamCaptureMode : uint8_t { cudaStreamCaptureModeRelaxed };
+inline constexpr unsigned cudaHostAllocPortable = 1, cudaHostAllocMapped = 2;
+
+inline cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/) {
+  return cudaSuccess;
+}
+inline cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
+  *memory = ::operator new(bytes);
+  return cudaSuccess;
+}
+
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   cudaStream_t stream;
@@ -113,6 +124,7 @@ inline void __syncwarp(int line = __builtin_LINE()) { emulator::exchange(0, 0, l
 
 // Only one fiber runs at a time.
 inline void __threadfence() {}
+inline void __threadfence_system() {}
 template <class T>
 T atomicAdd(T* to, T value) {
   return std::exchange(*to, *to + value);

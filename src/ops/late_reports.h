@@ -1,4 +1,4 @@
-// Brings verdicts to the host without waiting for the device.
+// Brings verdicts and healths to the host without waiting for the device.
 #pragma once
 
 #include <ATen/ops/empty.h>
@@ -7,7 +7,7 @@
 
 #include <deque>
 
-namespace rlguard::monitor {
+namespace rlguard::ops {
 
 class LateReports {
  public:
@@ -24,16 +24,14 @@ class LateReports {
   /// Calls `use(record)` on those that have arrived, or with `wait` on all, in order.
   template <class Use>
   void deliver(bool wait, Use use) {
-    while (!parcels_.empty()) {
-      const c10::Event& copied = parcels_.front().copied;
-      if (copied.was_marked_for_recording() && !copied.query()) {
-        if (!wait) return;
-        copied.synchronize();
-      }
-      const at::Tensor host = parcels_.front().host;
-      parcels_.pop_front();
-      use(host);
-    }
+    while (!parcels_.empty() && (wait || has_arrived(parcels_.front()))) use(take());
+  }
+
+  /// The same for all but the `newest`, whether they have arrived or not: every rank of a group
+  /// then acts on a record at the same point of its program.
+  template <class Use>
+  void deliver_all_but(size_t newest, Use use) {
+    while (parcels_.size() > newest) use(take());
   }
 
  private:
@@ -42,7 +40,18 @@ class LateReports {
     c10::Event copied;
   };
 
+  static bool has_arrived(const Parcel& parcel) {
+    return !parcel.copied.was_marked_for_recording() || parcel.copied.query();
+  }
+
+  at::Tensor take() {
+    if (!has_arrived(parcels_.front())) parcels_.front().copied.synchronize();
+    at::Tensor host = parcels_.front().host;
+    parcels_.pop_front();
+    return host;
+  }
+
   std::deque<Parcel> parcels_;
 };
 
-}  // namespace rlguard::monitor
+}  // namespace rlguard::ops

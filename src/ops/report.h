@@ -2,11 +2,11 @@
 
 #include "rlguard/state.h"
 
-namespace rlguard::monitor {
+namespace rlguard::ops {
 
 inline void report(const Reporter& reporter, const std::string& message) {
   if (reporter != nullptr) return reporter(message);
   TORCH_WARN(message);
 }
 
-}  // namespace rlguard::monitor
+}  // namespace rlguard::ops

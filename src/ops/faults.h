@@ -1,0 +1,33 @@
+// The policy "guard" from call to call: warnings, streaks, and the error that stops a run.
+#pragma once
+
+#include "ops/job.h"
+
+namespace rlguard::ops {
+
+/// The first of an operation's logs. Overloads share them.
+int fault_log_of(std::string_view operation);
+
+/// Which of an operation's streaks a call continues. A healthy reference model, which needs no
+/// gradient, must not hide a dead policy; and a group's ranks must all count the same calls.
+enum class Streak : uint8_t { kPlain, kDifferentiated, kShared, kKinds };
+
+/// Lets a device's kernel note the health that it writes, which saves a launch.
+kernels::FaultLogEntry note_in_kernel(Oversight& oversight, const kernels::Backend& backend);
+
+/// Ends a guarded call, after all its collectives: notes its health, and makes the reports that
+/// have arrived.
+void oversee(const Oversight& oversight, const at::Tensor& health);
+
+/// While one lives, this thread's reports take their C++ form even inside Python.
+class CppCaller {
+ public:
+  CppCaller();
+  CppCaller(const CppCaller&) = delete;
+  CppCaller& operator=(const CppCaller&) = delete;
+  ~CppCaller();
+};
+
+void report_arrived_faults();
+
+}  // namespace rlguard::ops

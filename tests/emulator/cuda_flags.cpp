@@ -1,0 +1,2 @@
+// See cuda_backend.cpp.
+#include "cuda/flags.cu"  // NOLINT(bugprone-suspicious-include)
