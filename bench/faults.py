@@ -84,10 +84,12 @@ def replay(trace: Trace, tallies: dict[str, Counter[str]]) -> None:
         injected = corruptions(readings, trace.samples[step]) if injects else {}
         for rule, tally in tallies.items():
             history = histories.get(rule)
+            first_real = None if history is None else history.first_real(readings, sites)
             for kind, faults in injected.items():
                 caught = faults.nonfinite
                 if history is not None and len(caught) > 0:
-                    caught = caught | (history.levels(faults.readings, faults.sites) >= FAULT)
+                    levels = history.levels(faults.readings, faults.sites, first_real[faults.sites])
+                    caught = caught | (levels >= FAULT)
                 weights = trace.sizes[faults.sites]
                 tally[f"{kind} tensors"] += len(caught)
                 tally[f"{kind} tensors caught"] += int(caught.sum())
@@ -96,7 +98,7 @@ def replay(trace: Trace, tallies: dict[str, Counter[str]]) -> None:
             tally["steps"] += 1
             tally["nonzero steps"] += bool(readings[:, 0].any())
             if history is not None:
-                level = history.levels(readings, sites).max()
+                level = history.levels(readings, sites, first_real).max()
                 history.advance(readings, sites, level)
                 tally["warnings"] += int(level) == WARNING
                 tally["false alarms"] += int(level) >= FAULT

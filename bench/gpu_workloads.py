@@ -83,7 +83,7 @@ def _by_liger(logits: Tensor, tokens: Tensor) -> Tensor:
 def _by_liger_cross_entropy(logits: Tensor, tokens: Tensor) -> Tensor:
     from liger_kernel.transformers.functional import liger_cross_entropy
 
-    return -liger_cross_entropy(logits, tokens, reduction="sum")
+    return liger_cross_entropy(logits, tokens, reduction="sum")
 
 
 def log_probs(rows: int, *, backward: bool = False, entropy: bool = False) -> Case:
@@ -104,17 +104,23 @@ def log_probs(rows: int, *, backward: bool = False, entropy: bool = False) -> Ca
 
 
 def cross_entropy(rows: int) -> Case:
-    """Log-probs with no temperature, which is what Liger has a backward pass for."""
+    """Log-probs with no temperature, which is what Liger has a backward pass for.
+
+    It saves a pass if the incoming gradient is 1, and it overwrites its logits.
+    """
     logits = _randn(rows, VOCABULARY, dtype=torch.bfloat16).mul_(2)
     tokens = torch.randint(VOCABULARY, (rows,), device="cuda")
-    return _case(
+    case = _case(
         3 * logits.nbytes,
         (logits, tokens),
-        lambda x, t: rlguard.token_log_probs(x, t, entropy=False).value.sum(),
-        [lambda x, t: -torch.nn.functional.cross_entropy(x.float(), t, reduction="sum")],
-        {LIGER: [_by_liger_cross_entropy] if find_spec("liger_kernel") else []},
+        lambda x, t: -rlguard.token_log_probs(x, t, entropy=False).value.sum(),
+        [lambda x, t: torch.nn.functional.cross_entropy(x.float(), t, reduction="sum")],
         backward=True,
     )
+    if find_spec("liger_kernel"):
+        own = (logits.detach().clone(), tokens)
+        case.peers[LIGER] = [_case(0, own, _by_liger_cross_entropy, [], backward=True).ours]
+    return case
 
 
 def _mask(rows: int, width: int, padded: bool) -> Tensor:

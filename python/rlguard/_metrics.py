@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlguard._library import ops
+from rlguard._stateful import check_types
 
 # Each name, with the option that has to be set for it to be shown.
 _NAMES: dict[str, list[tuple[str, str]]] = {
@@ -25,6 +26,7 @@ def named(operation: str, values: Tensor, **chosen: bool) -> dict[str, Tensor]:
 
 def to_numbers(metrics: Mapping[str, Tensor]) -> dict[str, float]:
     """The metrics as plain numbers for a logger, from one device-to-host copy."""
+    check_types("to_numbers", Mapping, "a mapping", metrics=metrics)
     for name, value in metrics.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"to_numbers: {name} must be a tensor, but got {type(value).__name__}")

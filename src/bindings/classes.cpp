@@ -172,14 +172,20 @@ void bind_replay(torch::Library& library) {
   using Self = const c10::intrusive_ptr<Replay>&;
   library.class_<Replay>("_Replay")
       .def(torch::init<std::string, int64_t>())
-      .def("levels",
+      .def("first_real",
            [](Self self, const at::Tensor& readings, const at::Tensor& sites) {
-             return self->history.assess(Replay::columns(readings), sites).level;
+             return self->history.first_real(Replay::columns(readings), sites);
+           })
+      .def("levels",
+           [](Self self, const at::Tensor& readings, const at::Tensor& sites,
+              const at::Tensor& first_real) {
+             return self->history.assess(Replay::columns(readings), sites, first_real).level;
            })
       .def("advance", [](Self self, const at::Tensor& readings, const at::Tensor& sites,
                          const at::Tensor& level) {
         const monitor::Readings now = Replay::columns(readings);
-        const monitor::Assessment found = self->history.assess(now, sites);
+        const monitor::Assessment found =
+            self->history.assess(now, sites, self->history.first_real(now, sites));
         self->history.advance(
             now, sites, {level, now.peak.gt(0).any(), found.misshapen.any(), found.garbled.any()});
       });

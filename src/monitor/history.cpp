@@ -13,10 +13,13 @@ namespace {
 
 /// The halvings that bring GradScaler's first scale down to 1.
 constexpr int64_t kExcusedOverflows = 16;
-/// Over the limit of a test of shape; a change in training passes it by far less.
-constexpr double kGarbledExcess = 4;
-/// For the rules that have no such test: the peak over the runner-up.
-constexpr double kGarbledGap = 100;
+/// Until a first reward comes, gradients may be mere rounding, or a small bonus's.
+constexpr double kNegligiblePeak = 1e-3;
+
+/// More than one element lies well beyond the usual peak, or the only one does.
+at::Tensor has_grown(const Readings& now, const at::Tensor& usual) {
+  return at::where(now.nonzero.gt(1), now.runner_up, now.peak).gt(usual.mul(2));
+}
 
 }  // namespace
 
@@ -43,13 +46,25 @@ void History::fit(int64_t count, at::Device device) {
   }
 }
 
-Assessment History::assess(const Readings& now, const at::Tensor& sites) const {
-  const at::Tensor seen = seen_.index_select(0, sites);
+at::Tensor History::first_real(const Readings& now, const at::Tensor& sites) const {
+  const at::Tensor usual = rule_->usual_peak(memory_, seen_).index_select(0, sites);
+  const at::Tensor negligible =
+      usual.gt(0).logical_and(usual.lt(kNegligiblePeak)).logical_and(now.peak.gt(0));
+  const at::Tensor grown = negligible.logical_and(has_grown(now, usual));
+  // A reward reaches most tensors, and a flip one.
+  return negligible.logical_and(grown.sum().mul(2).ge(negligible.sum()))
+      .logical_and(now.peak.gt(usual.mul(8)))
+      .logical_and(now.peak.le(kHugePeak));
+}
+
+Assessment History::assess(const Readings& now, const at::Tensor& sites,
+                           const at::Tensor& is_first_real) const {
+  const at::Tensor seen = seen_.index_select(0, sites), memory = memory_.index_select(0, sites);
   const at::Tensor idle = now.peak.eq(0);
-  const at::Tensor early = seen.lt(warmup_).logical_or(idle);
+  const at::Tensor early = seen.lt(warmup_).logical_or(idle).logical_or(is_first_real);
   std::vector<at::Tensor> results;
-  at::Tensor misshapen = idle.new_zeros({}), garbled = misshapen;
-  for (const Trial& trial : rule_->trials(now, memory_.index_select(0, sites), seen)) {
+  at::Tensor misshapen = idle.new_zeros({}), fails_shape = misshapen, beyond_bounds = misshapen;
+  for (const Trial& trial : rule_->trials(now, memory, seen)) {
     const auto [warning, fault] = trial.levels;
     const at::Tensor reach = trial.reach.masked_fill(trial.waits ? early : idle, math::kInfinity);
     // NaN, which a bad loss scale makes, fails.
@@ -57,14 +72,9 @@ Assessment History::assess(const Readings& now, const at::Tensor& sites) const {
         trial.value.sub(trial.centre).abs().div(reach).nan_to_num(math::kInfinity);
     const at::Tensor faulty = distance.gt(fault);
     if (trial.test != kPeakTest) misshapen = misshapen.logical_or(faulty);
-    if (trial.test == kGapTest || trial.test == kCrestTest) {
-      garbled = garbled.logical_or(distance.gt(fault * kGarbledExcess));
-    } else if (trial.test == kNormTest) {
-      garbled = garbled.logical_or(faulty);  // Its bounds are fixed.
-    } else if (trial.test != kPeakTest) {
-      garbled = garbled.logical_or(faulty.logical_and(now.peak.gt(now.runner_up.mul(kGarbledGap)))
-                                       .logical_and(now.runner_up.gt(0)));
-    }
+    if (trial.test == kGapTest || trial.test == kCrestTest)
+      fails_shape = fails_shape.logical_or(faulty);
+    if (!trial.waits) beyond_bounds = beyond_bounds.logical_or(faulty);
     const at::Tensor span = at::where(faulty, reach.mul(fault), reach.mul(warning));
     results.push_back(at::stack(
         {at::where(faulty, int64_t{kFault}, distance.gt(warning).to(distance.scalar_type())),
@@ -74,6 +84,15 @@ Assessment History::assess(const Readings& now, const at::Tensor& sites) const {
   const at::Tensor all = at::stack(results);
   const at::Tensor gravity = all.select(1, 0).add(all.select(1, 2).atan().div(2));
   const at::Tensor worst = all.gather(0, gravity.argmax(0).expand({1, all.size(1), -1}))[0];
+
+  // A change in training moves many elements, and to sizes that gradients have.
+  const at::Tensor usual = rule_->usual_peak(memory, seen), at_fault = worst[0].eq(int64_t{kFault});
+  const at::Tensor grown = has_grown(now, usual);
+  const at::Tensor lone =
+      now.peak.gt(usual).logical_and(at_fault.logical_and(grown).any().logical_not());
+  const at::Tensor huge = now.peak.gt(usual.mul(8).clamp_min(kHugePeak)).logical_and(fails_shape);
+  const at::Tensor garbled = at_fault.logical_and(
+      lone.logical_or(huge).logical_or(beyond_bounds).logical_or(now.peak.gt(absurd_peak(usual))));
   return {worst[0].to(at::kLong),
           worst[1].to(at::kLong),
           worst[2],
@@ -107,15 +126,22 @@ at::Tensor History::advance(const Readings& now, const at::Tensor& sites, const 
     return rows.new_zeros({seen_.size(0), rows.size(1)})
         .scatter_reduce_(0, sites.unsqueeze(1).expand_as(rows), rows, "amax");
   };
+  // The warm-up begins again with a tensor's first real gradient.
+  const at::Tensor wakes =
+      by_site(first_real(now, sites).logical_and(passes).unsqueeze(1).to(each.scalar_type())).gt(0);
+  memory_ = memory_.masked_fill(wakes, 0);
+  seen_ = seen_.masked_fill(wakes.squeeze(1), 0);
   const at::Tensor enters = by_site(usable.unsqueeze(1).to(each.scalar_type())).gt(0);
   const at::Tensor features = by_site(at::where(usable.unsqueeze(1), each, 0));
 
   // A step with no gradient, or a nonfinite one, says nothing of whether a change has lasted.
   faults_ = faults_.add(faulty.logical_xor(garbled))
                 .masked_fill(passes.logical_and(outcome.has_gradient), 0);
-  failures_ = failures_.add(1).mul(garbled.logical_or(nonfinite));
+  const at::Tensor fails = garbled.logical_or(nonfinite);
+  failures_ = at::where(fails, failures_.add(1), failures_.masked_fill(outcome.has_gradient, 0));
   // Even where no scale is given, a GradScaler may be searching for one.
-  const at::Tensor stops = failures_.ge(nonfinite.mul(kExcusedOverflows).add(patience_));
+  const at::Tensor stops =
+      failures_.ge(nonfinite.mul(kExcusedOverflows).add(patience_)).logical_and(fails);
   const at::Tensor restarts = faults_.ge(patience_);
   const at::Tensor is_new = restarts.logical_or(recurs);
   faults_ = faults_.masked_fill(is_new, 0);

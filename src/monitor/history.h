@@ -29,8 +29,13 @@ class History {
   /// Makes room for `count` tensors on `device`.
   void fit(int64_t count, at::Device device);
 
-  /// `sites` says which tensor each gradient belongs to.
-  Assessment assess(const Readings& now, const at::Tensor& sites) const;
+  /// Bool: the gradients that are the first real ones of their tensors, whose earlier ones were
+  /// negligible. `sites` says which tensor each belongs to.
+  at::Tensor first_real(const Readings& now, const at::Tensor& sites) const;
+
+  /// Where `is_first_real`, the history says nothing.
+  Assessment assess(const Readings& now, const at::Tensor& sites,
+                    const at::Tensor& is_first_real) const;
 
   /// Gives kOverflow for the kNonfinite step of a scaled loss, unless too many have come in a row.
   at::Tensor excuse_overflow(const at::Tensor& level) const;

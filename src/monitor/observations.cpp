@@ -76,7 +76,8 @@ void Observations::judge(const History& history, const at::Tensor& loss_scale) {
                found_.norm(), found_.counts[Magnitudes::kNonzero].to(loss_scale.scalar_type()),
                ops::sent(lengths_, loss_scale.device()).to(loss_scale.scalar_type())};
   device_sites_ = ops::sent(sites_, loss_scale.device());
-  assessment_ = history.assess(readings_, device_sites_);
+  assessment_ =
+      history.assess(readings_, device_sites_, history.first_real(readings_, device_sites_));
 }
 
 Health Observations::health() const {

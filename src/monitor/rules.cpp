@@ -49,9 +49,6 @@ class Shape final : public Rule {
       return Trial{test, now.peak, at::zeros_like(now.peak),
                    at::where(applies, reach, math::kInfinity), levels_};
     };
-    // Until a first reward comes, gradients may be mere rounding, and say nothing of real ones.
-    const at::Tensor least_reach =
-        at::where(records[2].max().lt(kNegligiblePeak), kFirstRealPeak, 0);
     const at::Tensor rest = rest_of(now);
     const auto [gap_margin, leniency] = margins(now, records, recent_peak(memory, seen), rest);
     const at::Tensor has_shape = now.runner_up.gt(0).logical_and(records[0].gt(0));
@@ -65,15 +62,26 @@ class Shape final : public Rule {
                   has_shape),
             trial(kCrestTest, records[1].mul(shape_slack).mul(kCrestMargin).mul(leniency).mul(rest),
                   has_shape),
-            trial(kPeakTest, records[2].mul(slack).mul(kPeakMargin).maximum(least_reach),
-                  records[2].gt(0)),
+            trial(kPeakTest, records[2].mul(slack).mul(kPeakMargin), records[2].gt(0)),
             {kGapTest,
              now.peak,
              at::zeros_like(now.peak),
-             now.runner_up.mul(kImpossibleGap)
+             now.runner_up.mul(1e6)
+                 .clamp_min(kHugePeak)
+                 .minimum(now.runner_up.mul(kImpossibleGap))
                  .masked_fill(now.nonzero.lt(kManyElements), math::kInfinity),
              {1, 1},
+             /*waits=*/false},
+            {kPeakTest,
+             now.peak,
+             at::zeros_like(now.peak),
+             absurd_peak(records[2]).masked_fill(records[2].eq(0), math::kInfinity),
+             {1, 1},
              /*waits=*/false}};
+  }
+
+  at::Tensor usual_peak(const at::Tensor& memory, const at::Tensor& /*seen*/) const override {
+    return memory.view({-1, kFeatures, kBlocks}).select(1, 2).amax(1);
   }
 
   at::Tensor features(const Readings& now) const override {
@@ -103,7 +111,6 @@ class Shape final : public Rule {
   static constexpr int64_t kFeatures = 3, kBlocks = 16;
   static constexpr double kUsualGap = 3.9, kGapMargin = 1.35, kCrestMargin = 2.25, kPeakMargin = 8;
   static constexpr double kFewElements = 256;
-  static constexpr double kNegligiblePeak = 1e-5, kFirstRealPeak = 1e3;
   static constexpr double kAbsurdGap = 1e4, kImpossibleGap = 1e12, kManyElements = 16;
 
   int64_t block_length() const { return (window_ - 1) / kBlocks + 1; }
@@ -160,13 +167,17 @@ class NpuPeak final : public Rule {
 
   std::vector<Trial> trials(const Readings& now, const at::Tensor& memory,
                             const at::Tensor& seen) const override {
-    const at::Tensor weight =
-        at::pow(kDecay, seen.clamp_min(1).to(memory.scalar_type())).neg().add(1);
     return {{kAverageTest,
              now.peak,
              at::zeros_like(now.peak),
-             memory.select(1, 0).div(weight.sqrt()),
+             usual_peak(memory, seen),
              {std::sqrt(levels_.first), std::sqrt(levels_.second)}}};
+  }
+
+  at::Tensor usual_peak(const at::Tensor& memory, const at::Tensor& seen) const override {
+    const at::Tensor weight =
+        at::pow(kDecay, seen.clamp_min(1).to(memory.scalar_type())).neg().add(1);
+    return memory.select(1, 0).div(weight.sqrt());
   }
 
   at::Tensor features(const Readings& now) const override { return now.peak.unsqueeze(1); }
@@ -201,6 +212,10 @@ class NpuNorm final : public Rule {
         {kNormTest, now.norm, at::zeros_like(now.norm), at::ones_like(now.norm), levels_, false},
         {kJumpTest, now.norm, memory.select(1, 0), range.masked_fill(range.eq(0), math::kInfinity),
          jump_levels_}};
+  }
+
+  at::Tensor usual_peak(const at::Tensor& memory, const at::Tensor& /*seen*/) const override {
+    return memory.select(1, 2);
   }
 
   at::Tensor features(const Readings& now) const override { return now.norm.unsqueeze(1); }

@@ -21,6 +21,12 @@ struct Trial {
   bool waits = true;  ///< For the warm-up.
 };
 
+/// Beyond the elements of nearly any real gradient.
+inline constexpr double kHugePeak = 1e3;
+
+/// No change in training takes a peak this far, where `usual` is that of Rule::usual_peak.
+inline at::Tensor absurd_peak(const at::Tensor& usual) { return usual.mul(1e7).clamp_min(1e6); }
+
 class Rule {
  public:
   /// Refuses options that make no sense.
@@ -40,6 +46,8 @@ class Rule {
   /// `memory` has a row for each gradient, and `seen` counts what has entered it.
   virtual std::vector<Trial> trials(const Readings& now, const at::Tensor& memory,
                                     const at::Tensor& seen) const = 0;
+  /// The size of each gradient's earlier peaks, roughly; 0 if there were none.
+  virtual at::Tensor usual_peak(const at::Tensor& memory, const at::Tensor& seen) const = 0;
   /// What is remembered of each gradient: a row of values that are not negative. A row that is not
   /// finite is left out.
   virtual at::Tensor features(const Readings& now) const = 0;

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "ops/faults.h"
 #include "ops/flags.h"
 #include "ops/results.h"
 
@@ -194,7 +195,10 @@ size_t Call::choice_of(std::string_view name, const std::string& given,
 Guard Call::guard() const {
   using enum math::Policy;
   constexpr math::Policy kPolicies[] = {kGuard, kSkip, kSkipRow, kPropagate, kSkip};
-  const size_t chosen = choice("on_nonfinite", {"guard", "skip", "skip_row", "propagate", "raise"});
+  const size_t chosen =
+      (*this)["on_nonfinite"].toStringRef() == kGuardWithGradient
+          ? 0
+          : choice("on_nonfinite", {"guard", "skip", "skip_row", "propagate", "raise"});
   const math::Policy policy = kPolicies[chosen];
   if (backward_) return {operation_, policy == kGuard ? kSkip : policy, false, false, &oversight_};
   oversight_.guards = policy == kGuard;

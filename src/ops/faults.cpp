@@ -26,6 +26,9 @@ using kernels::FaultReport;
 constexpr int kLogsPerOperation = static_cast<int>(Streak::kKinds);
 /// A group's ranks all act on a call's health so many calls later, and so stop in the same call.
 constexpr size_t kSharedLag = 16;
+/// The last logs, but for those of kShared.
+constexpr int kListLogs[] = {FaultLogs::kCount - 6, FaultLogs::kCount - 5, FaultLogs::kCount - 3,
+                             FaultLogs::kCount - 2};
 
 thread_local int cpp_callers = 0;
 
@@ -102,6 +105,16 @@ class Overseer {
     return std::exchange(on_host_.max_streak, calls);
   }
 
+  int log_of_list(size_t signature) {
+    const std::scoped_lock lock(mutex_);
+    auto* known = std::ranges::find(lists_, signature);
+    if (known == std::end(lists_)) {
+      known = lists_ + lists_seen_++ % std::size(lists_);
+      *known = signature;
+    }
+    return kListLogs[known - lists_];
+  }
+
   void reset() {
     const std::scoped_lock lock(mutex_);
     for (FaultLogs* logs : {&on_host_, on_device_.load()}) {
@@ -140,7 +153,8 @@ class Overseer {
     for (int log = 0; log < FaultLogs::kCount; ++log) {
       for (int argument = 0; argument < kernels::Culprit::kArguments; ++argument) {
         const auto text = take(logs.of[log].first[argument], FaultReport::kRead);
-        if (text && warned_.emplace(log / kLogsPerOperation, argument).second) {
+        if (text &&
+            warned_.emplace(std::min(log, kListLogs[0]) / kLogsPerOperation, argument).second) {
           news.emplace_back(*text + ". This is said once for each operation and argument.", false);
         }
       }
@@ -165,6 +179,7 @@ class Overseer {
   std::once_flag mapping_;
   std::map<int, Pending> pending_;
   std::set<std::pair<int, int>> warned_;
+  size_t lists_[std::size(kListLogs)] = {}, lists_seen_ = 0;
   std::recursive_mutex mutex_;
 };
 
@@ -173,9 +188,11 @@ class Overseer {
 int fault_log_of(std::string_view operation) {
   static std::map<std::string, int, std::less<>> numbers;  // Filled while the library loads.
   const int log = numbers.emplace(operation, numbers.size()).first->second * kLogsPerOperation;
-  TORCH_INTERNAL_ASSERT(log < FaultLogs::kCount);
+  TORCH_INTERNAL_ASSERT(log < kListLogs[0]);
   return log;
 }
+
+int fault_log_of_list(size_t signature) { return Overseer::only().log_of_list(signature); }
 
 kernels::FaultLogEntry note_in_kernel(Oversight& oversight, const kernels::Backend& backend) {
   oversight.noted = true;

@@ -12,6 +12,14 @@ int fault_log_of(std::string_view operation);
 /// gradient, must not hide a dead policy; and a group's ranks must all count the same calls.
 enum class Streak : uint8_t { kPlain, kDifferentiated, kShared, kKinds };
 
+/// What autograd makes of "guard" in a call that needs a gradient. A compiled graph keeps this
+/// argument, though its tensors no longer say so.
+inline constexpr const char* kGuardWithGradient = "guard, with a gradient";
+
+/// A log for each of the last few lists of parameters, so that a healthy actor's clip does not hide
+/// a dead critic's.
+int fault_log_of_list(size_t signature);
+
 /// Lets a device's kernel note the health that it writes, which saves a launch.
 kernels::FaultLogEntry note_in_kernel(Oversight& oversight, const kernels::Backend& backend);
 

@@ -3,9 +3,11 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/hash.h>
 #include <fmt/format.h>
 
 #include "kernels/summary.h"
+#include "ops/faults.h"
 #include "ops/health.h"
 #include "ops/operator.h"
 #include "ops/scan_format.h"
@@ -103,7 +105,7 @@ class ListScan {
   Tensors tensors_;
 };
 
-Tensors scan_tensors(const Call& call) {
+Tensors scan_finite_elements(const Call& call) {
   const ListScan scan(call, "tensors", "tensors[{}]");
   const at::Tensor& first = scan.tensors()[0];
   const at::ScalarType dtype = widest_dtype(first.device());
@@ -131,6 +133,17 @@ Tensors scan_tensors(const Call& call) {
           found.counts.contiguous(), total.clamp_max(largest_of(dtype)), health};
 }
 
+Tensors scan_tensors(const Call& call) {
+  Tensors results = scan_finite_elements(call);
+  const at::Tensor &sizes = results[0], &counts = results[1], &total = results[2];
+  if (call.guard().policy != math::Policy::kGuard || sizes.is_meta()) return results;
+  // A size of 0 beside bad elements would read as a quiet gradient.
+  const at::Tensor lost = counts.slice(0, Magnitudes::kNan, Magnitudes::kNegInf + 1).any(0);
+  total.masked_fill_(total.eq(0).logical_and(lost.any()), math::kNan);
+  sizes.masked_fill_(sizes[kNorm].eq(0).logical_and(lost), math::kNan);
+  return results;
+}
+
 /// Leaves out the tensors that another rank counts.
 Norm own_parts(const Magnitudes& found, const std::vector<int64_t>& copies) {
   Norm parts{found.sizes[Magnitudes::kPeak], found.sizes[Magnitudes::kEnergy]};
@@ -153,7 +166,9 @@ Tensors clip_grad_norm(const Call& call) {
   const Tensors& gradients = scan.tensors();
   const double limit = call.number("max_norm", kNonNegative);
   bool float64 = false;
+  size_t signature = 0;
   for (size_t k = 0; k < gradients.size(); ++k) {
+    if (!gradients[k].is_meta()) signature = c10::hash_combine(signature, gradients[k].numel());
     float64 = float64 || gradients[k].scalar_type() == at::kDouble;
     if (!gradients[k].is_contiguous_or_false())
       call.check_writable({gradients[k], scan.name_of(k).c_str()});
@@ -169,6 +184,7 @@ Tensors clip_grad_norm(const Call& call) {
   // After a bad value the step is dropped, whole, so that an optimizer cannot spread it.
   const double bad_root = call.guard().policy == math::Policy::kPropagate ? 1 : 0;
   call.oversight().any_is_most = true;
+  if (call["group"].isNone()) call.oversight().log = fault_log_of_list(signature);
   const bool alone = call["group"].isNone() && copies.empty();
   if (const at::Tensor& first = gradients[0];
       first.is_meta() || (alone && scan.has_summary_kernel())) {

@@ -4,6 +4,8 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
+#include <span>
+
 #include "ops/autograd.h"
 #include "ops/faults.h"
 
@@ -33,6 +35,11 @@ std::string_view operation_of(const Operator& definition) {
   return name.substr(0, name.find('.'));
 }
 
+std::optional<int> place_of(const Operator& definition, const char* argument) {
+  return torch::schema(("f(" + definition.arguments + ") -> ()").c_str())
+      .argumentIndexWithName(argument);
+}
+
 class DeviceKernel : public c10::OperatorKernel {
  public:
   DeviceKernel(const Operator& definition, bool backward)
@@ -42,9 +49,8 @@ class DeviceKernel : public c10::OperatorKernel {
     if (backward || health == std::string_view::npos) return;
     health_ = std::ranges::count(returns.substr(0, health), ',');
     fault_log_ = fault_log_of(operation_of(definition));
-    const c10::FunctionSchema schema =
-        torch::schema(("f(" + definition.arguments + ") -> ()").c_str());
-    group_ = schema.argumentIndexWithName("group");
+    group_ = place_of(definition, "group");
+    policy_ = place_of(definition, "on_nonfinite");
   }
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) const {
@@ -70,7 +76,7 @@ class DeviceKernel : public c10::OperatorKernel {
  private:
   Streak streak_of(c10::ArrayRef<c10::IValue> arguments) const {
     if (group_ && !arguments[*group_].isNone()) return Streak::kShared;
-    const bool differentiated = arguments[0].isTensor() && arguments[0].toTensor().requires_grad();
+    const bool differentiated = policy_ && arguments[*policy_].toStringRef() == kGuardWithGradient;
     return differentiated ? Streak::kDifferentiated : Streak::kPlain;
   }
 
@@ -78,7 +84,7 @@ class DeviceKernel : public c10::OperatorKernel {
   bool backward_;
   int64_t health_ = 0;  ///< Its place among the results.
   int fault_log_ = 0;
-  std::optional<int> group_;  ///< And its place among the arguments.
+  std::optional<int> group_, policy_;  ///< Their places among the arguments.
 };
 
 class AutogradKernel : public c10::OperatorKernel {
@@ -86,15 +92,26 @@ class AutogradKernel : public c10::OperatorKernel {
   using Caller = decltype(&call_with_autograd);
 
   AutogradKernel(const Operator& definition, Caller caller)
-      : definition_(definition), caller_(caller) {}
+      : definition_(definition), caller_(caller), policy_(place_of(definition, "on_nonfinite")) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) const {
+    if (policy_ && caller_ == call_with_autograd) {
+      const auto arguments = std::span(*stack).last(op.schema().arguments().size());
+      const auto needs_gradient = [](const c10::IValue& x) {
+        return x.isTensor() && x.toTensor().requires_grad();
+      };
+      if (at::GradMode::is_enabled() && std::ranges::any_of(arguments, needs_gradient) &&
+          arguments[*policy_].toStringRef() == "guard")
+        arguments[*policy_] = with_gradient_;
+    }
     caller_(definition_, op, stack);
   }
 
  private:
   const Operator& definition_;
   Caller caller_;
+  std::optional<int> policy_;
+  c10::IValue with_gradient_{kGuardWithGradient};
 };
 
 void bump_versions(const c10::OperatorHandle& op, Stack* stack) {

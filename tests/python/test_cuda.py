@@ -42,8 +42,11 @@ def test_our_kernels_run_and_not_the_portable_back_end():
 def test_a_full_device_agrees_with_the_cpu_and_repeats(call, shape):
     """Blocks take several rows in turn, or many share one row, as no smaller input makes them."""
     batch = Batch.draw("cuda", shape)
-    # On a grid, so that no log-ratio is within rounding of a clip bound.
-    x, y = (batch.x * 64).round() / 64, (batch.y * 64).round() / 64
+    x, y = batch.x, batch.y
+    if "linear" in call.name:  # Logits near 1, whose rounding is small.
+        x, y = x / shape[1] ** 0.5, y / shape[1] ** 0.5
+    elif call.name != "sample":  # On a grid, no log-ratio is within rounding of a clip bound.
+        x, y = (x * 64).round() / 64, (y * 64).round() / 64
     batch = dataclasses.replace(batch, x=x, y=y).tracking(call.differentiable)
     on_host = {name: value.cpu() for name, value in vars(batch).items() if name != "stats"}
     stats = rlguard.RunningStats(shape[1:])

@@ -42,6 +42,7 @@ def test_a_dead_policy_is_stopped(backend, device):
             loss_of if backend is None else torch.compile(loss_of, backend=backend, fullgraph=True)
         )
         for _ in range(300):
+            rlguard.token_log_probs(torch.zeros_like(logits), tokens)  # A healthy reference.
             steps.append(step(logits).backward())
             arrived(device)
 
@@ -85,6 +86,28 @@ def test_a_step_after_the_clip_keeps_the_weights_and_grad_scaler_sees_the_overfl
     assert scaler.get_scale() == 2.0**15
     optimizer.step()
     assert model.weight.equal(before)
+
+
+def test_a_healthy_actor_does_not_hide_a_dead_critic():
+    actor, critic = nn.Linear(3, 2), nn.Linear(3, 1)
+
+    def train(steps):
+        for _ in range(steps):
+            for model, x in ((actor, 1.0), (critic, torch.nan)):
+                model(torch.full((3,), x)).sum().backward()
+                rlguard.clip_grad_norm_(model, 1.0)
+
+    train(99)
+    with pytest.raises(rlguard.FaultError, match=r"weight.grad\[0, 0\] is nan"):
+        train(1)
+
+
+def test_a_scan_of_nothing_but_bad_values_has_no_size(device):
+    bad, good = torch.full((3,), torch.nan, device=device), torch.tensor([3.0, 4], device=device)
+    assert rlguard.scan_tensors([bad]).total_norm.isnan()
+    scan = rlguard.scan_tensors([bad, good, 0 * good])
+    assert scan.norm.isnan().tolist() == scan.peak.isnan().tolist() == [True, False, False]
+    assert scan.total_norm == 5
 
 
 def test_a_wrong_mask_is_told_what_to_pass():

@@ -142,19 +142,52 @@ def test_a_lasting_change_of_scale_becomes_the_baseline(rule):
 
 def test_real_gradients_that_recur_among_tiny_ones_become_the_baseline():
     run = Run(steps=0)
-    assert all(run.step(scale=1e-4).ok for _ in range(40))
-    verdicts = [run.step(scale=1e-4 if step % 5 else 1) for step in range(100)]
+    assert all(run.step(scale=1e-2).ok for _ in range(40))
+    verdicts = [run.step(scale=1e-2 if step % 5 else 1) for step in range(100)]
     assert [step for step, v in enumerate(verdicts) if not v.ok] == list(range(0, 40, 5))
     assert verdicts[35].cause.new_baseline
     assert not run.step(spike=50).ok
 
 
-@pytest.mark.parametrize("real", [1e-2, 1, 30])
-def test_the_first_real_gradients_after_negligible_ones_are_kept(real):
-    run = Run(steps=0, mode="skip")
-    assert all(run.step(1e-9).ok for _ in range(100))
-    assert not run.step(real, spike=1e3 * real).ok
-    assert all(run.step(real).ok for _ in range(20))
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize(("tiny", "real"), [(1e-9, 1e-2), (1e-9, 30), (1e-5, 1)])
+def test_the_first_real_gradients_after_negligible_ones_are_kept(tiny, real, rule):
+    run = Run(steps=0, mode="skip", rule=rule)
+    assert all(run.step(tiny).ok for _ in range(100))
+    assert not run.step(tiny, spike=1e8 * tiny).ok
+    assert run.step(1e-5).ok
+    assert all(run.step(real).ok for _ in range(120))
+    assert not run.step(real, spike=1e9 * real).ok
+
+
+@pytest.mark.parametrize(("bonus", "most_lost"), [(1e-6, 0), (1, 8)])
+def test_sparse_rewards_that_change_the_gradients_shape_do_not_stop_a_run(bonus, most_lost):
+    model = nn.Linear(16, 1000)
+    sentinel, lost = rlguard.Sentinel(model), 0
+    for step in range(160):
+        model.zero_grad()
+        scored = rlguard.token_log_probs(model(torch.randn(32, 16)), torch.randint(1000, (32,)))
+        (-scored.value[0] * (step >= 100) / 32 - bonus * scored.entropy.mean()).backward()
+        lost += not sentinel.check().ok
+    assert lost <= most_lost
+
+
+@pytest.mark.parametrize(
+    ("clean", "elements", "value"),
+    [(120, 1, 40), (120, 2, 1e4), (120, 2, 1e9), (120, 200, 1e9), (10, 1, 1e9), (10, 8, 1e30)],
+)
+def test_garbage_of_any_width_stops_the_run_even_between_quiet_steps(clean, elements, value):
+    run = Run(steps=clean)
+
+    def step():
+        assert run.step(scale=0).ok
+        run.draw()
+        run.model.weight.grad.view(-1)[:elements] = value
+        return run.sentinel.check()
+
+    assert not any(step().ok for _ in range(7))
+    with pytest.raises(rlguard.FaultError):
+        step()
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -236,7 +269,7 @@ def test_a_first_step_that_is_skipped_leaves_no_momentum():
 
 def test_the_window_forgets_a_scale_that_has_gone():
     run = Run(window=64)
-    assert all(run.step(1e-4).ok for _ in range(64))
+    assert all(run.step(1e-2).ok for _ in range(64))
     assert run.step().cause.test == "peak"
 
 
