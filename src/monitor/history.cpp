@@ -87,9 +87,9 @@ Assessment History::assess(const Readings& now, const at::Tensor& sites,
 
   // A change in training moves many elements, and to sizes that gradients have.
   const at::Tensor usual = rule_->usual_peak(memory, seen), at_fault = worst[0].eq(int64_t{kFault});
-  const at::Tensor grown = has_grown(now, usual);
-  const at::Tensor lone =
-      now.peak.gt(usual).logical_and(at_fault.logical_and(grown).any().logical_not());
+  const at::Tensor grown = at::where(at_fault, has_grown(now, usual),
+                                     has_grown(now, usual.mul(2)).logical_and(seen.ge(warmup_)));
+  const at::Tensor lone = now.peak.gt(usual).logical_and(grown.any().logical_not());
   const at::Tensor huge = now.peak.gt(usual.mul(8).clamp_min(kHugePeak)).logical_and(fails_shape);
   const at::Tensor garbled = at_fault.logical_and(
       lone.logical_or(huge).logical_or(beyond_bounds).logical_or(now.peak.gt(absurd_peak(usual))));

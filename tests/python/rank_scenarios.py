@@ -165,6 +165,11 @@ def fsdp_gradients_are_clipped_and_watched_as_one():
         norm = rlguard.clip_grad_norm_(sharded, 0.01)
         assert norm.value.isnan()
         assert f"0.weight.grad[1, 2] is nan {faulty_rank()}" in str(norm.health)
+        assert not any(p.grad.full_tensor().any() for p in sharded.parameters())
+
+        sharded(own(inputs)).square().mean().backward()
+        if is_faulty():
+            sharded[0].weight.grad.to_local()[1, 2] = torch.nan
         assert f"{faulty_rank()}: 0.weight.grad[1, 2] is nan" in str(sentinel.check())
         assert not any(p.grad.full_tensor().any() for p in sharded.parameters())
 

@@ -43,9 +43,9 @@ TEST(Dispatcher, EveryOperatorHasEveryBackEnd) {
   for (const auto& [name, overloads] : operators) {
     // These run no formula.
     const auto begins = [&name = name](const char* prefix) { return name.starts_with(prefix); };
-    if (std::ranges::any_of(std::array{"_health_", "_metric_", "_ranks_", "_verdict_", "_build_"},
-                            begins))
-      continue;
+    constexpr std::array kPlain{"_health_", "_faults_",  "_metric_",
+                                "_ranks_",  "_verdict_", "_build_"};
+    if (std::ranges::any_of(kPlain, begins)) continue;
     for (const c10::OperatorHandle& overload : overloads) {
       for (const c10::DispatchKey key : {CPU, CUDA, Meta, CompositeExplicitAutograd}) {
         EXPECT_TRUE(overload.hasKernelForDispatchKey(key)) << name << " lacks " << key;

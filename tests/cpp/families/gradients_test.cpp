@@ -41,14 +41,16 @@ void expect_right_scan(const std::vector<at::Tensor>& tensors) {
   for (int64_t k = 0; k < std::ssize(tensors); ++k) {
     SCOPED_TRACE(c10::str("tensor ", k, ": ", tensors[k].toString(), tensors[k].sizes()));
     const Expected e(values_of(tensors[k]));
-    EXPECT_TRUE(equals(scan.peak[k], {e.peak}));
+    // The sizes of nothing but bad values would read as those of a quiet gradient.
+    const double lost = e.nonzero == 0 && e.nan + e.pos_inf + e.neg_inf > 0 ? kNan : 0;
+    EXPECT_TRUE(equals(scan.peak[k], {e.peak + lost}));
     EXPECT_TRUE(equals(scan.peak_index[k], {e.peak_index}));
-    EXPECT_TRUE(equals(scan.runner_up[k], {e.runner_up}));
+    EXPECT_TRUE(equals(scan.runner_up[k], {e.runner_up + lost}));
     EXPECT_TRUE(equals(scan.nonzero[k], {e.nonzero}));
     EXPECT_TRUE(equals(scan.nan[k], {e.nan}));
     EXPECT_TRUE(equals(scan.pos_inf[k], {e.pos_inf}));
     EXPECT_TRUE(equals(scan.neg_inf[k], {e.neg_inf}));
-    EXPECT_TRUE(near(scan.norm[k], {static_cast<double>(std::sqrt(e.squares))},
+    EXPECT_TRUE(near(scan.norm[k], {static_cast<double>(std::sqrt(e.squares)) + lost},
                      tensors[k].scalar_type() == at::kDouble ? kDoubleBound : kFloatBound));
     total += e.squares;
   }
