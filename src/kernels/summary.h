@@ -20,6 +20,7 @@ struct Summary {
   /// For a scan: a column for each tensor, of its peak, runner-up and norm, and of its counts.
   double* sizes;
   int64_t* counts;
+  bool guards;  ///< Sizes of 0 beside a bad value become NaN.
 
   /// For a clip: `max_norm`, and the root for math::rescaled.
   double limit;
@@ -30,11 +31,12 @@ struct Summary {
   RLGUARD_INLINE math::Magnitudes take(int64_t k) const {
     math::Magnitudes own = records[k];
     if (sizes != nullptr) {
+      const bool lost = is_lost(own);
       math::for_fields(own, [&](int field, double x) {
-        if (field < 2) sizes[field * count + k] = x;
+        if (field < 2) sizes[field * count + k] = lost ? math::kNan : x;
         if (field > 2) counts[(field - 3) * count + k] = static_cast<int64_t>(x);
       });
-      sizes[2 * count + k] = math::min(norm_of(own), largest);
+      sizes[2 * count + k] = lost ? math::kNan : math::min(norm_of(own), largest);
     }
     own.first_fault_index = static_cast<double>(k);
     return own;
@@ -50,7 +52,7 @@ struct Summary {
       tally.blame(static_cast<int64_t>(records[speaker].first_fault_index), 0,
                   static_cast<int>(all.first_fault));
     }
-    const bool has_norm = good || root == nullptr;
+    const bool has_norm = root == nullptr ? !is_lost(all) : good;
     const double total = norm_of(all);
     tally.words[kKept] = elements;
     tally.words[kUsed] = elements - tally.words[kBad];
@@ -72,6 +74,10 @@ struct Summary {
   }
 
  private:
+  RLGUARD_INLINE bool is_lost(const math::Magnitudes& of) const {
+    return guards && of.peak == 0 && of.faults[0] + of.faults[1] + of.faults[2] > 0;
+  }
+
   RLGUARD_INLINE static double norm_of(const math::Magnitudes& of) {
     return math::abs(of.peak) * math::sqrt(of.energy);
   }

@@ -105,8 +105,9 @@ class ListScan {
   Tensors tensors_;
 };
 
-Tensors scan_finite_elements(const Call& call) {
+Tensors scan_tensors(const Call& call) {
   const ListScan scan(call, "tensors", "tensors[{}]");
+  const bool guards = call.guard().policy == math::Policy::kGuard;
   const at::Tensor& first = scan.tensors()[0];
   const at::ScalarType dtype = widest_dtype(first.device());
   if (first.is_meta() || scan.has_summary_kernel()) {
@@ -116,9 +117,10 @@ Tensors scan_finite_elements(const Call& call) {
     const at::Tensor norm = new_tensor(first, {}, dtype);
     const at::Tensor health = new_tensor(first, {kernels::kHealthWords}, at::kLong);
     if (!first.is_meta()) {
-      scan.summarize(
-          {.sizes = sizes.mutable_data_ptr<double>(), .counts = counts.mutable_data_ptr<int64_t>()},
-          norm, health);
+      scan.summarize({.sizes = sizes.mutable_data_ptr<double>(),
+                      .counts = counts.mutable_data_ptr<int64_t>(),
+                      .guards = guards},
+                     norm, health);
     }
     return {sizes, counts, norm, health};
   }
@@ -128,20 +130,15 @@ Tensors scan_finite_elements(const Call& call) {
   const at::Tensor health = scan.health(found);
   health[kernels::kSaturated].copy_(total.isinf());
   raise_if_asked(call.guard(), health);
-  return {at::stack({each.peak, found.sizes[Magnitudes::kRunnerUp],
-                     found.norm().clamp_max(largest_of(dtype))}),
-          found.counts.contiguous(), total.clamp_max(largest_of(dtype)), health};
-}
-
-Tensors scan_tensors(const Call& call) {
-  Tensors results = scan_finite_elements(call);
-  const at::Tensor &sizes = results[0], &counts = results[1], &total = results[2];
-  if (call.guard().policy != math::Policy::kGuard || sizes.is_meta()) return results;
+  const at::Tensor sizes = at::stack(
+      {each.peak, found.sizes[Magnitudes::kRunnerUp], found.norm().clamp_max(largest_of(dtype))});
   // A size of 0 beside bad elements would read as a quiet gradient.
-  const at::Tensor lost = counts.slice(0, Magnitudes::kNan, Magnitudes::kNegInf + 1).any(0);
-  total.masked_fill_(total.eq(0).logical_and(lost.any()), math::kNan);
-  sizes.masked_fill_(sizes[kNorm].eq(0).logical_and(lost), math::kNan);
-  return results;
+  if (guards && !(health.is_cpu() && health.const_data_ptr<int64_t>()[kernels::kBad] == 0)) {
+    const at::Tensor lost = found.counts.slice(0, Magnitudes::kNan, Magnitudes::kNegInf + 1).any(0);
+    total.masked_fill_(total.eq(0).logical_and(lost.any()), math::kNan);
+    sizes.masked_fill_(each.peak.eq(0).logical_and(lost), math::kNan);
+  }
+  return {sizes, found.counts.contiguous(), total.clamp_max(largest_of(dtype)), health};
 }
 
 /// Leaves out the tensors that another rank counts.

@@ -117,6 +117,15 @@ TEST_P(Gradients, BadValuesAreCountedAndTheFirstIsNamed) {
   }
 }
 
+TEST_P(Gradients, NothingButBadValuesHasNoNormUnlessSkipped) {
+  const std::vector<at::Tensor> tensors{vec({0, 0}), vec({kInf, 0})};
+  EXPECT_TRUE(equals(scan_tensors(tensors).norm, {0, kNan}));
+  EXPECT_TRUE(equals(scan_tensors(tensors).total_norm, {kNan}));
+  const TensorScan skipped = scan_tensors(tensors, {.on_nonfinite = "skip"});
+  EXPECT_TRUE(equals(skipped.norm, {0, 0}));
+  EXPECT_TRUE(equals(skipped.total_norm, {0}));
+}
+
 TEST_P(Gradients, ALongListKeepsItsOrder) {
   std::vector<at::Tensor> tensors;
   tensors.reserve(170);
