@@ -21,7 +21,7 @@ Record* gather(kernels::Services& services, Record* records, int64_t count) {
 inline int merge_team_size(const kernels::Launch& launch, int64_t chunks) {
   const int64_t rows = std::max<int64_t>(launch.geometry.rows, 1);
   const int size = Teams::size_for(chunks * kRun / 2);
-  if (rows == 1 || (!launch.pooled && rows * chunks > 2 * kBlock)) return size;
+  if (rows == 1 || (!launch.pooled && rows * chunks > 2 * int64_t{kBlock})) return size;
   const auto share =
       static_cast<int>(std::bit_floor<uint64_t>(std::max<int64_t>(kBlock / rows, 1)));
   return std::min({size, share, kWarp});

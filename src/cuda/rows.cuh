@@ -51,7 +51,7 @@ __device__ __noinline__ inline void take_seat(const kernels::Geometry& geometry,
   const bool real = item < geometry.rows * teams.chunks;
   const int64_t chunk = real && item >= geometry.rows ? item / geometry.rows : 0;
   const int64_t number = real ? item - chunk * geometry.rows : 0;
-  const kernels::Span span = real && !(blank && geometry.offsets != nullptr)
+  const kernels::Span span = real && (!blank || geometry.offsets == nullptr)
                                  ? geometry.span(number)
                                  : kernels::Span{0, real && number == 0 ? geometry.length : 0};
   const int64_t length = teams.chunk_length(span.length);

@@ -1,4 +1,4 @@
-// How rows are shared out among threads. It depends on shapes and strides alone, so results repeat.
+// How threads share rows. It depends on shapes, strides and alignment alone, so results repeat.
 #pragma once
 
 #include <algorithm>
@@ -49,7 +49,7 @@ struct Teams {
                      : rows_are_adjacent         ? 1
                                                  : size_for(length);
     if (recurs) {
-      const bool few_long_rows = size > 2 && length >= 2 * kBlock && rows < kMaxBlocks;
+      const bool few_long_rows = size > 2 && length >= 2 * int64_t{kBlock} && rows < kMaxBlocks;
       return {few_long_rows ? kBlock : size > 2 ? kWarp : 1, 1, 1};
     }
     // A chunk gives each thread at least two runs.

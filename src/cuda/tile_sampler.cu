@@ -245,7 +245,7 @@ void draw_as(const kernels::Launch& launch, kernels::Services& services) {
 bool draw_by_tiles(const kernels::Launch& launch, kernels::Services& services) {
   const Operand& logits = launch.inputs[0];
   const kernels::Geometry& geometry = launch.geometry;
-  if (launch.float64 || logits.strides.step != 1 || geometry.length < 4 * kTile ||
+  if (launch.float64 || logits.strides.step != 1 || geometry.length < 4 * int64_t{kTile} ||
       geometry.rows == 0 || geometry.rows > INT32_MAX) {
     return false;
   }

@@ -38,7 +38,7 @@ __device__ __forceinline__ void unpack(const Vector vector, T* to) {
   for (int i = 0; i < kPerVector<Stored>; ++i) {
     if constexpr (std::is_same_v<Stored, double>) {
       to[i] = __hiloint2double(static_cast<int>(vector.words[2 * i + 1]),
-                               static_cast<int>(vector.words[2 * i]));
+                               static_cast<int>(vector.words[ptrdiff_t{2} * i]));
     } else if constexpr (std::is_same_v<Stored, float>) {
       to[i] = __uint_as_float(vector.words[i]);
     } else if constexpr (std::is_same_v<Stored, BFloat16Bits>) {
@@ -60,10 +60,11 @@ __device__ __forceinline__ Vector pack(const T* from) {
     } else if constexpr (std::is_same_v<Stored, float>) {
       vector.words[w] = __float_as_uint(from[w]);
     } else if constexpr (std::is_same_v<Stored, BFloat16Bits>) {
-      const __nv_bfloat162_raw pair = __floats2bfloat162_rn(from[2 * w], from[2 * w + 1]);
+      const __nv_bfloat162_raw pair =
+          __floats2bfloat162_rn(from[ptrdiff_t{2} * w], from[2 * w + 1]);
       vector.words[w] = pair.x | uint32_t{pair.y} << 16;
     } else {
-      const __half2_raw pair = __floats2half2_rn(from[2 * w], from[2 * w + 1]);
+      const __half2_raw pair = __floats2half2_rn(from[ptrdiff_t{2} * w], from[2 * w + 1]);
       vector.words[w] = pair.x | uint32_t{pair.y} << 16;
     }
   }

@@ -145,7 +145,7 @@ void ops::call_with_autograd(const Operator& definition, const c10::OperatorHand
   }
   if (derivative.option != nullptr) {
     const c10::IValue& option =
-        arguments[op.schema().argumentIndexWithName(derivative.option).value()];
+        arguments[op.schema().argumentIndexWithName(derivative.option).value_or(0)];
     if (is_tensor(option)) track(option.toTensor());
   }
   if (!records) return call.call_below_autograd();

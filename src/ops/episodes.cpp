@@ -55,7 +55,7 @@ at::Tensor Episodes::last_of(const at::Tensor& steps, const at::Tensor& ids) con
 }
 
 at::Tensor Episodes::open_time_limits() const {
-  const at::Tensor limits = ends_.logical_and(terminated_.logical_not());
+  at::Tensor limits = ends_.logical_and(terminated_.logical_not());
   if (!job_.inputs[Trace::kBootstrap].tensor.defined()) return limits;
   return limits.logical_and(last_of(kept_, rows_).logical_not());
 }

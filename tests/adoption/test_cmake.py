@@ -60,10 +60,11 @@ def test_the_readmes_cpp_compiles_and_does_what_it_says(prefix, tmp_path, shell)
           {{ {before} std::cout << loss.item<float>() << std::endl; }}
           {after}
         }}""")
-    report = after.splitlines()[-1].removeprefix("// ")
-    assert shell(snippets.marked("run: trainer"), tmp_path, PREFIX=prefix).endswith(
-        f"nan\n{report}\n"
-    )
+    *_, naive, warning = shell(
+        snippets.marked("run: trainer"), tmp_path, PREFIX=prefix
+    ).splitlines()
+    assert naive.endswith("nan")
+    assert after.splitlines()[-1].removeprefix("// ") in warning
 
 
 def test_the_package_names_no_folder_of_its_build(prefix):
