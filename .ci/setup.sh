@@ -86,6 +86,8 @@ need_peers() {
   pip_install --no-deps --no-compile --ignore-requires-python --requirement tests/requirements-peers.txt
 }
 
+need_formatters() { pip_install clang-format==21.1.8 ruff==0.17.8; }
+
 need_cmake() {
   [[ ! -d $VENV/bin ]] || export PATH=$VENV/bin:$PATH
   local version

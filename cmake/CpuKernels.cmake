@@ -1,39 +1,40 @@
 # The CPU kernels: one driver, and the routines once for each instruction set.
+set(rlguard_public_dir "${rlguard_SOURCE_DIR}/include" CACHE INTERNAL "")
+set(rlguard_internal_dir "${rlguard_SOURCE_DIR}/src" CACHE INTERNAL "")
+include("${CMAKE_CURRENT_LIST_DIR}/Parts.cmake")
+file(GLOB_RECURSE rlguard_formulas CONFIGURE_DEPENDS "${rlguard_public_dir}/rlguard/math/formulas/*.h")
+
+set(rlguard_native_target)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(rlguard_cpu_targets sse4 avx2 avx512)
+  file(STRINGS /proc/cpuinfo flags REGEX "^flags" LIMIT_COUNT 1)
+  if(flags MATCHES "avx512vl")
+    set(rlguard_native_target avx512)
+  elseif(flags MATCHES "avx2")
+    set(rlguard_native_target avx2)
+  endif()
 endif()
 set(RLGUARD_CPU_TARGETS "${rlguard_cpu_targets}" CACHE STRING
-    "Instruction sets to build beside the compiler's baseline: any of sse4, avx2, avx512")
-set(rlguard_highway_sse4 HWY_SSE4 CACHE INTERNAL "")
-set(rlguard_highway_avx2 HWY_AVX2 CACHE INTERNAL "")
-set(rlguard_highway_avx512 HWY_AVX3 CACHE INTERNAL "")
+    "Instruction sets to build beside the compiler's baseline: any of sse4, avx2, avx512; or native")
+string(REPLACE native "${rlguard_native_target}" chosen "${RLGUARD_CPU_TARGETS}")
+if(NOT chosen MATCHES "^((sse4|avx2|avx512);?)*$")
+  message(FATAL_ERROR "rlguard: RLGUARD_CPU_TARGETS must be any of sse4, avx2 and avx512, or native, "
+                      "but got '${chosen}'.")
+endif()
+set(rlguard_built_cpu_targets "${chosen}" CACHE INTERNAL "")
 
 # Adds the CPU kernels to `library`, for the baseline and TARGETS, compiled with OPTIONS.
 function(rlguard_add_cpu_kernels library)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "TARGETS;OPTIONS")
-  set(source "${rlguard_SOURCE_DIR}/src/cpu")
+  set(source "${rlguard_internal_dir}/backends/cpu")
+  list(TRANSFORM arg_TARGETS PREPEND -DRLGUARD_HAS_ OUTPUT_VARIABLE present)
   rlguard_add_part(${library} cpu SOURCES
     "${source}/backends.cpp" "${source}/draws.cpp" "${source}/driver.cpp" "${source}/flags.cpp"
     "${source}/lists.cpp" "${source}/sweeper.cpp"
-    OPTIONS ${arg_OPTIONS})
-  # GCC otherwise leaves a record of more than a few vectors in memory. Its -O3 doubles the build time
-  # for nothing but the vectorised conversion loops.
-  set(for_gcc --param=sra-max-scalarization-size-Ospeed=4096 -fvect-cost-model=dynamic)
-  list(TRANSFORM for_gcc REPLACE ".+" "$<$<CXX_COMPILER_ID:GNU>:\\0>")
+    OPTIONS ${present} ${arg_OPTIONS})
   foreach(name baseline ${arg_TARGETS})
-    # Contraction is how formulas get fused multiply-adds. Nothing here reads floating-point traps,
-    # and without them the conversion loops vectorise. Even a debug build is optimised: a function that
-    # was not inlined could be shared between instruction sets, and crash an older processor.
     rlguard_add_part(${library} ${name} SOURCES "${source}/target.cpp" "${source}/list_target.cpp"
-      OPTIONS -O2 -ffp-contract=fast -fno-trapping-math -Wno-psabi ${for_gcc} ${arg_OPTIONS})
-    target_link_libraries(${library}_${name} PRIVATE rlguard_highway)
-    target_compile_definitions(${library}_${name} PRIVATE RLGUARD_TARGET=${name})
-    if(NOT name STREQUAL "baseline")
-      if(NOT rlguard_highway_${name})
-        message(FATAL_ERROR "rlguard: '${name}' is none of sse4, avx2 and avx512.")
-      endif()
-      target_compile_definitions(${library}_${name} PRIVATE RLGUARD_HWY_TARGET=${rlguard_highway_${name}})
-      target_compile_definitions(${library}_cpu PRIVATE RLGUARD_HAS_${name})
-    endif()
+      OPTIONS -DRLGUARD_TARGET=${name} ${rlguard_cpu_flags} ${arg_OPTIONS} LINK rlguard_highway)
   endforeach()
+  rlguard_add_cpu_formulas(${library} FORMULAS ${rlguard_formulas} ${ARGN})
 endfunction()

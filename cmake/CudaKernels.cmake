@@ -26,20 +26,26 @@ if(NOT rlguard_cuda_mode STREQUAL "OFF")
   endif()
 endif()
 
+# Adds all CUDA sources to `library`, compiled with the options that follow.
+function(rlguard_add_cuda_parts library)
+  set(files backend flags lists runtime tile_sampler)
+  list(TRANSFORM files REPLACE ".+" "${rlguard_internal_dir}/backends/cuda/\\0.cu")
+  rlguard_add_part(${library} cuda SOURCES ${files} OPTIONS ${ARGN})
+  foreach(file IN LISTS rlguard_formulas)
+    rlguard_add_part(${library} cuda FORMULAS "${file}"
+                     SOURCES "${rlguard_internal_dir}/backends/cuda/formulas.cu" OPTIONS ${ARGN})
+  endforeach()
+endfunction()
+
 function(rlguard_add_cuda_kernels library)
-  set(source "${rlguard_SOURCE_DIR}/src/cuda")
   if(NOT rlguard_has_cuda)
     message(STATUS "rlguard: no CUDA kernels; CUDA tensors will use the portable back end")
-    rlguard_add_part(${library} cuda SOURCES "${source}/absent.cpp")
+    rlguard_add_part(${library} cuda SOURCES "${rlguard_internal_dir}/backends/cuda/absent.cpp")
     return()
   endif()
   message(STATUS "rlguard: CUDA kernels for ${rlguard_cuda_architectures}")
-  set(files backend dense_float dense_half flags float64 lists runtime tile_sampler)
-  list(TRANSFORM files REPLACE ".+" "${source}/\\0.cu")
-  rlguard_add_part(${library} cuda SOURCES ${files}
-    OPTIONS -std=c++20 --expt-relaxed-constexpr -Xfatbin=-compress-all
-            $<$<BOOL:${RLGUARD_WERROR}>:--Werror=all-warnings>)
-  set_target_properties(${library}_cuda PROPERTIES CUDA_ARCHITECTURES "${rlguard_cuda_architectures}")
+  set(CMAKE_CUDA_ARCHITECTURES ${rlguard_cuda_architectures})
+  rlguard_add_cuda_parts(${library} ${rlguard_cuda_flags} $<$<BOOL:${RLGUARD_WERROR}>:--Werror=all-warnings>)
   # exports.map hides its symbols, which must not mix with those of the runtime that torch loads.
   set_target_properties(${library} PROPERTIES CUDA_RUNTIME_LIBRARY None LINKER_LANGUAGE CXX)
   find_library(cudart_static cudart_static HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} NO_CACHE REQUIRED)

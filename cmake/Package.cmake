@@ -1,12 +1,16 @@
 # The description of the build that lies beside the library, and all that is installed.
-set(built_cpu_targets baseline ${RLGUARD_CPU_TARGETS})
+set(built_cpu_targets baseline ${rlguard_built_cpu_targets})
 list(JOIN built_cpu_targets " " built_cpu_targets)
 list(JOIN rlguard_cuda_architectures " " built_cuda_architectures)
+list(JOIN rlguard_cpu_flags " " cpu_flags)
+list(JOIN rlguard_cuda_flags " " cuda_flags)
 file(GENERATE OUTPUT "$<TARGET_FILE_DIR:rlguard>/rlguard-build.json" CONTENT "{
   \"version\": \"${PROJECT_VERSION}\",
   \"torch\": \"${rlguard_torch_version}\",
   \"compiler\": \"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\",
   \"cpu_targets\": \"${built_cpu_targets}\",
+  \"cpu_flags\": \"${cpu_flags}\",
+  \"cuda_flags\": \"${cuda_flags}\",
   \"cuda_architectures\": \"${built_cuda_architectures}\"
 }
 ")
@@ -34,5 +38,11 @@ install(TARGETS rlguard_scalar EXPORT rlguardTargets INCLUDES DESTINATION "${CMA
 install(EXPORT rlguardTargets NAMESPACE rlguard:: DESTINATION "${package_dir}")
 install(DIRECTORY include/ TYPE INCLUDE)
 install(FILES "$<TARGET_FILE_DIR:rlguard>/rlguard-build.json" TYPE LIB)
-install(FILES cmake/LibTorch.cmake "${PROJECT_BINARY_DIR}/rlguardConfig.cmake"
+# What the kernels of a user's loss are built from.
+set(internal "${CMAKE_INSTALL_INCLUDEDIR}/rlguard/internal")
+install(DIRECTORY src/backends DESTINATION "${internal}" PATTERN portable EXCLUDE)
+get_target_property(highway_dirs rlguard_highway INTERFACE_INCLUDE_DIRECTORIES)
+list(GET highway_dirs 0 highway_dir)
+install(DIRECTORY "${highway_dir}/hwy" DESTINATION "${internal}" FILES_MATCHING PATTERN "*.h")
+install(FILES cmake/LibTorch.cmake cmake/Parts.cmake "${PROJECT_BINARY_DIR}/rlguardConfig.cmake"
               "${PROJECT_BINARY_DIR}/rlguardConfigVersion.cmake" DESTINATION "${package_dir}")

@@ -1,7 +1,8 @@
 add_executable(rlguard_demo ppo_demo/main.cpp ppo_demo/report.cpp ppo_demo/trainer.cpp)
 target_link_libraries(rlguard_demo PRIVATE rlguard::rlguard rlguard_fmt)
+set_target_properties(rlguard_demo PROPERTIES UNITY_BUILD ON)
 rlguard_warn(rlguard_demo)
 
-# Users build this with torch.utils.cpp_extension. Here it is a target so that the linters see it.
-add_library(rlguard_extension MODULE EXCLUDE_FROM_ALL extension/grpo_loss.cpp)
+# Users build these with torch.utils.cpp_extension. Here they are a target so that the linters see them.
+add_library(rlguard_extension MODULE EXCLUDE_FROM_ALL extension/grpo_loss.cpp custom_loss/huber.cpp)
 target_link_libraries(rlguard_extension PRIVATE rlguard::rlguard)

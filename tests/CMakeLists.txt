@@ -6,64 +6,24 @@ function(rlguard_test_settings target)
   target_link_libraries(${target} PUBLIC rlguard::scalar rlguard_torch GTest::gtest)
   target_compile_definitions(${target} PRIVATE AT_PER_OPERATOR_HEADERS)
   target_compile_options(${target} PRIVATE -O0)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14)
   rlguard_warn(${target})
 endfunction()
 
 # These loop over every element of every result.
-set(per_element_sources
-  cpp/laws/accuracy.cpp
-  cpp/laws/density_references.cpp
-  cpp/laws/harness.cpp
-  cpp/laws/loss_references.cpp
-  cpp/laws/oracle.cpp
-  cpp/laws/references.cpp
-  cpp/laws/rollout_references.cpp
-  cpp/laws/scan_references.cpp
-  cpp/laws/vocabulary_references.cpp)
-set_source_files_properties(${per_element_sources} PROPERTIES COMPILE_OPTIONS -O1)
+file(GLOB references CONFIGURE_DEPENDS cpp/laws/*references.cpp)
+add_library(rlguard_references OBJECT ${references} cpp/laws/accuracy.cpp cpp/laws/harness.cpp cpp/laws/oracle.cpp)
+rlguard_test_settings(rlguard_references)
+target_compile_options(rlguard_references PRIVATE -O1)
 
 # Everything that runs on each subject. A program links this and defines subjects().
-add_library(rlguard_suites OBJECT
-  ${per_element_sources}
-  cpp/families/advantages_test.cpp
-  cpp/families/defaults_test.cpp
-  cpp/families/densities_test.cpp
-  cpp/families/gradients_test.cpp
-  cpp/families/hostile_test.cpp
-  cpp/families/linear_log_probs_test.cpp
-  cpp/families/losses_test.cpp
-  cpp/families/normalize_test.cpp
-  cpp/families/ranks_test.cpp
-  cpp/families/rollout_test.cpp
-  cpp/families/sample_test.cpp
-  cpp/families/statistics_test.cpp
-  cpp/families/step_losses_test.cpp
-  cpp/families/temperature_test.cpp
-  cpp/families/vocabulary_test.cpp
-  cpp/laws/fuzz_test.cpp
-  cpp/laws/guards_test.cpp
-  cpp/laws/inputs_test.cpp
-  cpp/laws/operator_test.cpp
-  cpp/laws/packed_test.cpp
-  cpp/laws/range_test.cpp
-  cpp/laws/step_table.cpp
-  cpp/laws/table.cpp
-  cpp/laws/variations_test.cpp
-  cpp/laws/vocabulary_table.cpp
-  cpp/support/tensors.cpp)
+file(GLOB suites CONFIGURE_DEPENDS cpp/families/*.cpp cpp/laws/*_test.cpp cpp/laws/*table.cpp)
+add_library(rlguard_suites OBJECT ${suites} cpp/support/tensors.cpp)
+target_sources(rlguard_suites INTERFACE $<TARGET_OBJECTS:rlguard_references>)
 rlguard_test_settings(rlguard_suites)
 
-add_executable(rlguard_tests
-  cpp/api/checkpoint_test.cpp
-  cpp/api/dispatcher_test.cpp
-  cpp/api/errors_test.cpp
-  cpp/api/health_test.cpp
-  cpp/api/huge_test.cpp
-  cpp/api/load_test.cpp
-  cpp/api/scalar_test.cpp
-  cpp/api/sentinel_test.cpp
-  remote/client.cpp
-  cpp/support/subjects.cpp)
+file(GLOB api_tests CONFIGURE_DEPENDS cpp/api/*_test.cpp)
+add_executable(rlguard_tests ${api_tests} remote/client.cpp cpp/support/subjects.cpp)
 rlguard_test_settings(rlguard_tests)
 target_link_libraries(rlguard_tests PRIVATE rlguard_suites rlguard_fmt GTest::gtest_main)
 # The library exports only its API, and the suites choose their back ends. So they take its objects.

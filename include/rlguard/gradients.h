@@ -1,7 +1,7 @@
 // One fused read of many tensors, and the gradient clipping that stands on it.
 #pragma once
 
-#include "rlguard/types.h"
+#include "rlguard/results.h"
 
 namespace rlguard {
 

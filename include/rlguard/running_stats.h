@@ -1,7 +1,7 @@
 #pragma once
 
+#include "rlguard/results.h"
 #include "rlguard/state.h"
-#include "rlguard/types.h"
 
 namespace rlguard {
 

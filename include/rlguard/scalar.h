@@ -4,11 +4,11 @@
 // They are the code of the operators, and keep their laws. What is in rlguard/math may change.
 #pragma once
 
-#include "rlguard/math/densities.h"
+#include "rlguard/math/formulas/densities.h"
+#include "rlguard/math/formulas/log_ratio.h"
+#include "rlguard/math/formulas/losses/penalties.h"
+#include "rlguard/math/formulas/losses/token_policies.h"
 #include "rlguard/math/guard.h"
-#include "rlguard/math/log_ratio.h"
-#include "rlguard/math/penalties.h"
-#include "rlguard/math/policy_objectives.h"
 #include "rlguard/math/single.h"
 
 namespace rlguard::scalar {
@@ -92,7 +92,7 @@ RLGUARD_INLINE Result<T> kl_estimate(T log_prob, T ref_log_prob, KlKind kind = K
 
 template <std::floating_point T>
 RLGUARD_INLINE Result<T> value_loss(T value, T old_value, T target, double clip = 0.5) {
-  return detail::loss<math::ValueError, T>({clip}, value, old_value, target);
+  return detail::loss<math::ClippedValueLoss, T>({clip}, value, old_value, target);
 }
 
 template <std::floating_point T>

@@ -1,6 +1,7 @@
-// Arguments and results that several families of operations share.
+// The types of arguments.
 #pragma once
 
+#include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 
 #include <map>
@@ -47,6 +48,28 @@ class NumberOrTensor {
   std::variant<std::monostate, double, at::Tensor> value_;
 };
 
+/// The size of consecutive groups, or an id for each position.
+class SizeOrIds {
+ public:
+  SizeOrIds(int64_t size) : size_(size) {}
+  SizeOrIds(at::Tensor ids) : ids_(std::move(ids)) {}
+
+  std::optional<int64_t> size() const { return size_; }
+  const std::optional<at::Tensor>& ids() const { return ids_; }
+
+ private:
+  std::optional<int64_t> size_;
+  std::optional<at::Tensor> ids_;
+};
+
+/// Drops the tokens or rows whose statistic is out of bounds.
+struct RejectionRule {
+  /// "token_", "seq_sum_" or "seq_mean_" and then "k1", "k2" or "k3"; "seq_max_k2"; "seq_max_k3".
+  std::string name;
+  double high;                               ///< For k1, a bound on the ratio rollout / trainer...
+  std::optional<double> low = std::nullopt;  ///< ... which is 1 / high by default.
+};
+
 /// Tensors with or without names: a vector, a list in braces, or a module's `named_parameters()`.
 class NamedTensors {
  public:
@@ -80,19 +103,6 @@ class NamedTensors {
 /// "raise".
 struct GuardOptions {
   std::string on_nonfinite = "guard";
-};
-
-/// A value per position.
-struct Guarded {
-  at::Tensor value;
-  at::Tensor valid;  ///< Bool: the positions that were used.
-  Health health;
-};
-
-/// A value that many positions were reduced to.
-struct Reduced {
-  at::Tensor value;
-  Health health;
 };
 
 /// 0-dim tensors by name, with no gradient.

@@ -41,7 +41,8 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("command", choices=["check"])
     parser.parse_args(arguments)
     print(f"rlguard in {_build.LIBRARY}, on torch {torch.__version__}")
-    print("built with", "; ".join(f"{k}: {v or 'none'}" for k, v in _build.description().items()))
+    built = {k: v for k, v in _build.description().items() if not k.endswith("_flags")}
+    print("built with", "; ".join(f"{k}: {v or 'none'}" for k, v in built.items()))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FaultWarning)  # The checks plant bad values.
         passed = [_check(device, about) for device, about in _devices()]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from rlguard._library import FaultError, call, ops
+from rlguard._library import FaultError, NonFiniteError, call, ops
 
 _OWN_FOLDERS = tuple(f"{Path(file).parent}/" for file in (__file__, torch.__file__))
 
@@ -25,14 +25,14 @@ def warn(message: str) -> None:
     warnings.warn(message, FaultWarning, stacklevel=level)
 
 
-def _report(message: str, stops: bool) -> None:
-    if stops:
-        raise FaultError(message)
+def _report(message: str, severity: int) -> None:
+    if severity > 0:
+        raise (FaultError if severity == 1 else NonFiniteError)(message)
     warn(message)
 
 
 # The operators call this one, so a report has its Python type even from inside a compiled graph.
-torch.library.define("rlguard::_report", "(str message, bool stops) -> ()")
+torch.library.define("rlguard::_report", "(str message, int severity) -> ()")
 torch.library.impl("rlguard::_report", "default", _report)
 
 

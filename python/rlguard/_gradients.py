@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import dataclass
 from types import GeneratorType
 from typing import TYPE_CHECKING, Literal
 
@@ -10,15 +11,31 @@ import torch
 from torch import Tensor
 
 from rlguard import _shards
+from rlguard._generated import Reduced
 from rlguard._health import Health
 from rlguard._library import call, ops
 from rlguard._parameters import Parameters, distinct, named
-from rlguard._results import Reduced, TensorScan, reduced
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _CLIP = "clip_grad_norm_"
+
+
+@dataclass(frozen=True, eq=False)
+class TensorScan:
+    """One value for each tensor, but for the last two fields. Sizes are of the finite elements."""
+
+    peak: Tensor  # The largest magnitude...
+    peak_index: Tensor  # ... its first row-major index...
+    runner_up: Tensor  # ... and the largest among the other elements.
+    norm: Tensor
+    nonzero: Tensor
+    nan: Tensor
+    pos_inf: Tensor
+    neg_inf: Tensor
+    total_norm: Tensor
+    health: Health
 
 
 def scan_tensors(
@@ -32,8 +49,8 @@ def scan_tensors(
     sizes, counts, total_norm, health = call(
         ops.scan_tensors.default,
         [_shards.local(tensor) for _, tensor in pairs],
-        names=[name for name, _ in pairs],
-        on_nonfinite=on_nonfinite,
+        [name for name, _ in pairs],
+        on_nonfinite,
     )
     peak, runner_up, norm = sizes
     peak_index, nonzero, nan, pos_inf, neg_inf = counts[:5]
@@ -98,14 +115,13 @@ def clip_grad_norm_(
         k for k, (name, p) in enumerate(pairs) if p.grad is not None and is_copy(name, p.grad)
     ]
     names, gradients = _gradients_of(pairs)
-    return reduced(
-        call(
-            ops.clip_grad_norm_.default,
-            gradients or [torch.empty(0)],
-            max_norm,
-            names=names or None,
-            on_nonfinite=on_nonfinite,
-            group=_shards.group_name(_CLIP, group),
-            copies=copies or None,
-        )
+    value, health = call(
+        ops.clip_grad_norm_.default,
+        gradients or [torch.empty(0)],
+        max_norm,
+        names or None,
+        on_nonfinite,
+        _shards.group_name(_CLIP, group),
+        copies or None,
     )
+    return Reduced(value, Health(health))

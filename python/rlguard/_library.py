@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,14 +36,11 @@ _PYTHON_TYPES: dict[str, tuple[type, str]] = {
 }
 
 
-def _find_type_error(op: Any, args: tuple[Any, ...], options: dict[str, Any]) -> TypeError | None:
+def _find_type_error(op: Any, args: tuple[Any, ...]) -> TypeError | None:
     """The dispatcher reports a wrong type as a RuntimeError about its schema."""
-    declared = op._schema.arguments
-    given = dict(zip((argument.name for argument in declared), args, strict=False)) | options
-    for argument in declared:
-        value = given.get(argument.name)
+    for argument, value in zip(op._schema.arguments, args, strict=True):
         type_name = str(argument.type)
-        if value is None and (type_name.startswith("Optional") or argument.name not in given):
+        if value is None and type_name.startswith("Optional"):
             continue
         if type_name.startswith("Optional["):
             type_name = type_name.removeprefix("Optional[").removesuffix("]")
@@ -52,7 +48,7 @@ def _find_type_error(op: Any, args: tuple[Any, ...], options: dict[str, Any]) ->
         if type_name.startswith("List[") and isinstance(value, list):
             items, type_name = value, type_name.removeprefix("List[").removesuffix("]")
         expected, text = _PYTHON_TYPES[type_name]
-        operation = op._schema.name.removeprefix("rlguard::")
+        operation = op._schema.name.removeprefix("rlguard::").lstrip("_")
         for k, item in enumerate(items):
             must = f"{operation}: {argument.name}{f'[{k}]' if items is value else ''} must be"
             if not isinstance(item, expected):
@@ -62,40 +58,13 @@ def _find_type_error(op: Any, args: tuple[Any, ...], options: dict[str, Any]) ->
     return None
 
 
-def _call_eagerly(op: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def call(op: Any, *args: Any) -> Any:
+    """Calls an operator with all its arguments. Keywords would take longer to match."""
+    if torch.compiler.is_compiling():
+        return op(*args)
     try:
-        return op(*args, **options)
-    except RuntimeError as error:
-        if str(error).endswith("on_nonfinite is 'raise'"):
-            raise NonFiniteError(str(error)) from None
-        wrong_type = _find_type_error(op, args, options)
-        if wrong_type is not None:
+        return op(*args)
+    except RuntimeError:
+        if wrong_type := _find_type_error(op, args):
             raise wrong_type from None
         raise
-
-
-def numbers_or_tensors(**options: Any) -> dict[str, Any]:
-    """An operator takes a tensor in the argument ``<name>_tensor``."""
-    return {
-        f"{name}_tensor" if isinstance(value, torch.Tensor) else name: value
-        for name, value in options.items()
-    }
-
-
-def as_tensor(value: Any, data: Any) -> Any:
-    """A number becomes a 0-dim tensor that does not widen the result for ``data``."""
-    if not isinstance(value, int | float) or not isinstance(data, torch.Tensor):
-        return value
-    dtype = torch.float64 if data.dtype == torch.float64 else torch.float32
-    return torch.full((), value, dtype=dtype, device=data.device)
-
-
-def call(op: Any, *args: Any, **options: Any) -> Any:
-    """Calls one overload of an operator, and gives its errors their Python types."""
-    if not torch.compiler.is_compiling():
-        return _call_eagerly(op, args, options)
-    if options.get("on_nonfinite") == "raise":
-        # Outside the graph, where the error can be translated.
-        disable: Callable[..., Any] = torch.compiler.disable
-        return disable(_call_eagerly)(op, args, options)
-    return op(*args, **options)

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from rlguard._library import call
 
+_PER_ROW = ("advantages", "weights", "tensors", "x1", "x2", "x3")
+
 
 def _is_nested(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_nested
@@ -19,7 +21,7 @@ class _Flattener:
     """Gives the values of nested tensors that have the rows of the first."""
 
     def __init__(self, op: Any, first: Any) -> None:
-        self.operation = op._schema.name.removeprefix("rlguard::")
+        self.operation = op._schema.name.removeprefix("rlguard::").lstrip("_")
         self.first = first
 
     def __call__(self, name: str, value: Any) -> Any:
@@ -27,7 +29,7 @@ class _Flattener:
             return [self(name, item) for item in value]
         if not _is_nested(value):
             # A value per token would be jagged, so this is one per row even if B is N.
-            per_row = name in ("advantages", "weights", "tensors") and isinstance(value, Tensor)
+            per_row = name in _PER_ROW and isinstance(value, Tensor)
             return value.unsqueeze(1) if per_row and value.dim() == 1 else value
         if value.layout != torch.jagged or value.dim() != 2 or value.lengths() is not None:
             raise ValueError(
@@ -46,24 +48,22 @@ class _Flattener:
         return torch.equal(a, b)
 
 
-def call_packed(op: Any, per_token: Sequence[int], *args: Any, **options: Any) -> Sequence[Tensor]:
+def call_packed(op: Any, per_token: Sequence[int], *args: Any) -> Any:
     """Calls an operator with ``offsets``. Jagged input makes the ``per_token`` results jagged."""
     first = args[0][0] if isinstance(args[0], list) and args[0] else args[0]
     if not _is_nested(first):
-        return call(op, *args, **options)  # type: ignore[no-any-return]
+        return call(op, *args)
     flat = _Flattener(op, first)
-    if options["offsets"] is not None:
+    given = {a.name: flat(a.name, arg) for a, arg in zip(op._schema.arguments, args, strict=True)}
+    if given["offsets"] is not None:
         raise ValueError(f"{flat.operation}: offsets must be left out when the data is nested")
-    flat_args = [flat(a.name, arg) for a, arg in zip(op._schema.arguments, args, strict=False)]
-    options = {name: flat(name, value) for name, value in options.items()} | {
-        "offsets": first.offsets()
-    }
-    if options.get("dim") == 1:
-        options["dim"] = -1
-    elif options.get("dim") not in (None, -1):
-        came = options["dim"]
-        raise ValueError(f"{flat.operation}: dim must be the jagged one, but got {came}")
-    results = list(call(op, *flat_args, **options))
+    given["offsets"] = first.offsets()
+    if given.get("dim") == 1:
+        given["dim"] = -1
+    elif given.get("dim") not in (None, -1):
+        raise ValueError(f"{flat.operation}: dim must be the jagged one, but got {given['dim']}")
+    results = list(call(op, *given.values()))
     for k in per_token:
-        results[k] = torch.nested.nested_tensor_from_jagged(results[k], first.offsets())
+        if results[k] is not None and results[k].dim() > 0:  # A loss may have been reduced.
+            results[k] = torch.nested.nested_tensor_from_jagged(results[k], first.offsets())
     return results

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from rlguard import _shards
+from rlguard._generated import Loss, Stats
 from rlguard._health import Health
 from rlguard._library import call, ops
-from rlguard._results import Loss, Stats
 from rlguard._running_stats import RunningStats
 
 if TYPE_CHECKING:

@@ -8,13 +8,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from rlguard._arguments import OnNonfinite
+from rlguard._generated import Guarded
 from rlguard._health import Health
 from rlguard._library import call, ops
-from rlguard._results import Guarded, OnNonfinite, guarded
 from rlguard._stateful import check_types
 
 _FORMAT_VERSION = 1
-_STATE_KEYS = ("count", "mean", "var")
+_STATE_KEYS = ("mean", "var", "count")
 
 
 class RunningStats:
@@ -43,7 +44,7 @@ class RunningStats:
             self.var = torch.zeros(sizes, dtype=dtype, device=device)
 
     def _state(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.count, self.mean, self.var
+        return self.mean, self.var, self.count
 
     def update(
         self,
@@ -54,7 +55,7 @@ class RunningStats:
     ) -> Health:
         """Adds a batch. If it raises, the state is as it was."""
         op = ops.running_stats_update.default
-        return Health(call(op, *self._state(), x, mask, on_nonfinite=on_nonfinite))
+        return Health(call(op, *self._state(), x, mask, on_nonfinite))
 
     def merge(self, other: RunningStats) -> None:
         """Adds all that ``other`` has seen."""
@@ -77,11 +78,12 @@ class RunningStats:
         records = isinstance(x, Tensor) and x.requires_grad
         state = [tensor.clone() if records else tensor for tensor in self._state()]
         op = ops.running_stats_normalize.default
-        return guarded(call(op, x, *state, mask, eps=eps, clip=clip, on_nonfinite=on_nonfinite))
+        value, valid, health = call(op, *state, x, mask, eps, clip, on_nonfinite)
+        return Guarded(value, valid, Health(health))
 
     def to(self, device: torch.device | str) -> RunningStats:
         """Moves the state to ``device``."""
-        self.count, self.mean, self.var = (tensor.to(device=device) for tensor in self._state())
+        self.mean, self.var, self.count = (tensor.to(device=device) for tensor in self._state())
         return self
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -2,10 +2,10 @@
 
 #include <unordered_set>
 
-#include "api/dispatch.h"
 #include "api/parameters.h"
+#include "generated/gradients.h"
 #include "ops/scan_format.h"
-#include "ops/tensor_list.h"
+#include "runtime/tensor_list.h"
 
 namespace rlguard {
 
@@ -16,9 +16,9 @@ TensorScan scan_tensors(const NamedTensors& tensors, const GuardOptions& options
     names.push_back(name);
     values.push_back(tensor);
   }
-  const auto r = api::call("scan_tensors", {values, names, options.on_nonfinite});
+  const auto [sizes, counts, total_norm, health] =
+      ops::call_scan_tensors(values, names, options.on_nonfinite);
   using enum ops::Magnitudes::Count;
-  const at::Tensor &sizes = r[0], &counts = r[1];
   return {sizes[ops::kPeakValue].abs(),
           counts[kPeakIndex],
           sizes[ops::kRunnerUp],
@@ -27,8 +27,8 @@ TensorScan scan_tensors(const NamedTensors& tensors, const GuardOptions& options
           counts[kNan],
           counts[kPosInf],
           counts[kNegInf],
-          r[2],
-          Health(r[3])};
+          total_norm,
+          Health(health)};
 }
 
 Reduced clip_grad_norm_(const NamedTensors& parameters, double max_norm,
@@ -50,9 +50,9 @@ Reduced clip_grad_norm_(const NamedTensors& parameters, double max_norm,
     names.emplace_back();
     gradients.push_back(api::elements_of({}, at::kCPU));
   }
-  return api::reduced(api::call(
-      "clip_grad_norm_",
-      {gradients, max_norm, names, options.on_nonfinite, options.group.name(), options.copies}));
+  const auto [value, health] = ops::call_clip_grad_norm(
+      gradients, max_norm, names, options.on_nonfinite, options.group.name(), options.copies);
+  return {value, Health(health)};
 }
 
 }  // namespace rlguard

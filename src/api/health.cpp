@@ -4,7 +4,7 @@
 
 #include <ostream>
 
-#include "ops/health.h"
+#include "runtime/health.h"
 
 namespace rlguard {
 namespace {

@@ -2,8 +2,9 @@
 
 #include <ATen/ops/zeros.h>
 
-#include "ops/flags.h"
-#include "ops/merging.h"
+#include "core/flags.h"
+#include "runtime/call.h"
+#include "runtime/merging.h"
 
 namespace rlguard {
 namespace {

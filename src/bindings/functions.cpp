@@ -1,12 +1,13 @@
 // Operators through which the Python package shares logic that runs no formula.
 #include <torch/library.h>
 
-#include "ops/faults.h"
-#include "ops/health.h"
-#include "ops/merging.h"
-#include "ops/metric_names.h"
+#include "ops/losses/custom.h"
 #include "rlguard/faults.h"
 #include "rlguard/ranks.h"
+#include "runtime/faults.h"
+#include "runtime/health.h"
+#include "runtime/merging.h"
+#include "runtime/run.h"
 
 namespace rlguard::bindings {
 namespace {
@@ -40,8 +41,18 @@ TORCH_LIBRARY_FRAGMENT(rlguard, library) {
   library.def("_faults_set_max(int calls) -> int", set_max_bad_calls);
   library.def("_faults_report() -> ()", ops::report_arrived_faults);
   library.def("_faults_reset() -> ()", reset_faults);
-  library.def("_metric_names(str operation) -> str[]",
-              [](const std::string& operation) { return ops::metric_names(operation); });
+  library.def(
+      "_loss_definition(str name) -> (int id, str[] inputs, str[] params, float[] defaults, str[] "
+      "metrics)",
+      [](const std::string& name) {
+        const LossDefinition* found = ops::find_loss(ops::id_of_loss(name));
+        TORCH_CHECK_VALUE(
+            found != nullptr,
+            "custom_loss: name must be that of a CustomLoss whose library is loaded, but got '",
+            name, "'");
+        return std::tuple(ops::id_of_loss(name), found->names.inputs, found->names.params,
+                          found->defaults, found->names.metrics);
+      });
   library.def(
       "_ranks_merge(Tensor[] tensors, int[] kinds, int[] lengths, float[] corrections, str[] "
       "names, str? group) "

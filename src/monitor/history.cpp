@@ -6,7 +6,7 @@
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 
-#include "ops/tensor_list.h"
+#include "runtime/tensor_list.h"
 
 namespace rlguard::monitor {
 namespace {

@@ -8,11 +8,11 @@
 #include <set>
 #include <sstream>
 
+#include "core/services.h"
 #include "monitor/evidence.h"
 #include "monitor/saved_state.h"
-#include "ops/health.h"
-#include "ops/report.h"
-#include "ops/services.h"
+#include "runtime/health.h"
+#include "runtime/report.h"
 
 namespace rlguard {
 

@@ -5,7 +5,7 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 
-#include "ops/health.h"
+#include "runtime/health.h"
 
 namespace rlguard::monitor {
 
@@ -15,7 +15,7 @@ void Observations::add(const std::vector<Sighting>& sightings) {
   if (sightings.empty()) return;
   std::vector<at::Tensor> gradients(sightings.size());
   std::ranges::transform(sightings, gradients.begin(), &Sighting::gradient);
-  const Magnitudes found = ops::survey(gradients);
+  const Magnitudes found = ops::scan_norms(gradients);
   sizes_.push_back(found.sizes);
   counts_.push_back(found.counts);
   for (const Sighting& sighting : sightings) {

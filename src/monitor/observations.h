@@ -2,7 +2,7 @@
 #pragma once
 
 #include "monitor/history.h"
-#include "ops/tensor_list.h"
+#include "runtime/tensor_list.h"
 
 namespace rlguard::monitor {
 

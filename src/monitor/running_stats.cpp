@@ -3,7 +3,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros.h>
 
-#include "api/dispatch.h"
+#include "generated/running_stats.h"
 #include "monitor/saved_state.h"
 #include "ops/running_stats_format.h"
 
@@ -31,12 +31,12 @@ RunningStats& RunningStats::operator=(const RunningStats& other) {
 }
 
 Health RunningStats::update(const at::Tensor& x, const Mask& mask, const GuardOptions& options) {
-  return Health(api::call("running_stats_update",
-                          {count_, mean_, var_, x, api::optional(mask), options.on_nonfinite})[0]);
+  return Health(std::get<0>(
+      ops::call_running_stats_update(mean_, var_, count_, x, mask, options.on_nonfinite)));
 }
 
 void RunningStats::merge(const RunningStats& other) {
-  api::call("running_stats_merge", {count_, mean_, var_, other.count_, other.mean_, other.var_});
+  ops::call_running_stats_merge(mean_, var_, count_, other.mean_, other.var_, other.count_);
 }
 
 Guarded RunningStats::normalize(const at::Tensor& x, const Mask& mask,
@@ -45,9 +45,9 @@ Guarded RunningStats::normalize(const at::Tensor& x, const Mask& mask,
   const auto now = [&](const at::Tensor& state) {
     return x.defined() && x.requires_grad() ? state.clone() : state;
   };
-  return api::guarded(api::call("running_stats_normalize",
-                                {x, now(count_), now(mean_), now(var_), api::optional(mask),
-                                 options.eps, options.clip, options.on_nonfinite}));
+  const auto [value, valid, health] = ops::call_running_stats_normalize(
+      now(mean_), now(var_), now(count_), x, mask, options.eps, options.clip, options.on_nonfinite);
+  return {value, valid, Health(health)};
 }
 
 RunningStats& RunningStats::to(at::Device device) {
@@ -65,8 +65,8 @@ RunningStats::StateDict RunningStats::state_dict() const {
 void RunningStats::load_state_dict(const StateDict& state) {
   const int64_t version = monitor::version_of("RunningStats", state, {"count", "mean", "var"});
   const auto here = [&](const char* key) { return state.at(key).to(mean_.device()); };
-  api::call("_running_stats_load",
-            {count_, mean_, var_, here("count"), here("mean"), here("var"), version});
+  ops::call_running_stats_load(mean_, var_, count_, here("mean"), here("var"), here("count"),
+                               version);
 }
 
 void RunningStats::save(torch::serialize::OutputArchive& archive) const {

@@ -13,12 +13,12 @@
 #include <unordered_map>
 
 #include "api/parameters.h"
+#include "core/services.h"
 #include "monitor/observations.h"
-#include "ops/call.h"
-#include "ops/health.h"
-#include "ops/late_reports.h"
-#include "ops/report.h"
-#include "ops/services.h"
+#include "runtime/call.h"
+#include "runtime/health.h"
+#include "runtime/late_reports.h"
+#include "runtime/report.h"
 
 namespace rlguard {
 

@@ -5,7 +5,7 @@
 #include <bit>
 #include <cstring>
 
-#include "ops/health.h"
+#include "runtime/health.h"
 
 namespace rlguard {
 namespace monitor {

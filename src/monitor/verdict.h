@@ -1,7 +1,7 @@
 // A verdict as one int64 tensor, which can be chosen on a device and sent between ranks.
 #pragma once
 
-#include "kernels/health_record.h"
+#include "backends/common/health_record.h"
 #include "rlguard/sentinel.h"
 
 namespace rlguard::monitor {

@@ -1,4 +1,5 @@
-#include "ops/operator.h"
+#include "generated/densities.h"
+#include "rlguard/math/formulas/densities.h"
 
 namespace rlguard::ops {
 namespace {
@@ -14,8 +15,8 @@ Tensors run_density(const Job& job, const typename F::Params& params = {}) {
   return results;
 }
 
-Job log1mexp_job(const Call& call) {
-  const Input x = call.tensor("x", Kinds::kFloating);
+Job log1mexp_job(const Log1MexpCall& call) {
+  const Input& x = call.x;
   return {.guard = call.guard(),
           .float64 = has_float64(x),
           .by_position = true,
@@ -23,18 +24,7 @@ Job log1mexp_job(const Call& call) {
           .inputs = {x}};
 }
 
-Tensors log1mexp_forward(const Call& call) {
-  return run_density<math::Log1mexp<false>>(log1mexp_job(call));
-}
-
-Tensors log1mexp_backward(const Call& call) {
-  Job job = log1mexp_job(call);
-  job.inputs.push_back(call.gradient(0));
-  return run_gradient<math::Log1mexp<true>>(job, {}, {call.gradient_for(0, job.inputs[0])});
-}
-
-Input broadcast_to(const Call& call, const char* name, const Input& u) {
-  const Input given = call.tensor(name, Kinds::kFloating);
+Input broadcast_to(const Call& call, const Input& given, const Input& u) {
   Input aligned = given;
   for (int64_t d = 0; given.tensor.dim() > 0 && d < u.tensor.dim() - given.tensor.dim(); ++d)
     aligned.insert_dim(d);
@@ -44,28 +34,39 @@ Input broadcast_to(const Call& call, const char* name, const Input& u) {
   return aligned;
 }
 
-Job tanh_job(const Call& call) {
-  const Input u = call.tensor("u", Kinds::kFloating);
+Job tanh_job(const TanhNormalLogProbCall& call) {
+  const Input& u = call.u;
   Job job{.guard = call.guard(),
           .by_position = true,
           .mask = call.mask(u),
-          .inputs = {u, broadcast_to(call, "loc", u), broadcast_to(call, "scale", u)}};
+          .inputs = {u, broadcast_to(call, call.loc, u), broadcast_to(call, call.scale, u)}};
   job.float64 = has_float64(job.inputs);
   return job;
 }
 
-Tensors tanh_forward(const Call& call) {
+}  // namespace
+
+Tensors forward(const Log1MexpCall& call) {
+  return run_density<math::Log1mexp<false>>(log1mexp_job(call));
+}
+
+Tensors backward(const Log1MexpCall& call) {
+  Job job = log1mexp_job(call);
+  job.inputs.push_back(call.gradient(0));
+  return run_gradient<math::Log1mexp<true>>(job, {}, {call.gradient_for(0, job.inputs[0])});
+}
+
+Tensors forward(const TanhNormalLogProbCall& call) {
   const Job job = tanh_job(call);
   return run_density<math::TanhNormal<false>>(job, {largest_of(compute_dtype(job))});
 }
 
-Tensors tanh_backward(const Call& call) {
+Tensors backward(const TanhNormalLogProbCall& call) {
   Job job = tanh_job(call);
   const math::TanhNormalParams params{largest_of(compute_dtype(job))};
-  Tensors gradients;
-  for (int k = 0; k < 3; ++k) {
-    const at::Tensor& gradient = gradients.emplace_back(
-        call.gradient_for(k, call.tensor(job.inputs[k].name, Kinds::kFloating)));
+  Tensors gradients{call.gradient_for(0, call.u), call.gradient_for(1, call.loc),
+                    call.gradient_for(2, call.scale)};
+  for (const at::Tensor& gradient : gradients) {
     const bool is_summed = gradient.defined() && gradient.sym_sizes() != job.data().sym_sizes();
     job.float64 = job.float64 || (is_summed && can_widen_sums(job));
     job.outputs.push_back(is_summed ? per_position(job.data(), compute_dtype(job)) : gradient);
@@ -77,18 +78,6 @@ Tensors tanh_backward(const Call& call) {
     gradients[k].copy_(job.outputs[k].sum_to_size(gradients[k].sizes()));
   }
   return gradients;
-}
-
-}  // namespace
-
-Operators density_operators() {
-  const std::string rest = "Tensor? mask=None, *, str on_nonfinite='guard'";
-  return {{"log1mexp", "Tensor x, " + rest, kGuardedResult, log1mexp_forward, {log1mexp_backward}},
-          {"tanh_normal_log_prob",
-           "Tensor u, Tensor loc, Tensor scale, " + rest,
-           kGuardedResult,
-           tanh_forward,
-           {.kernel = tanh_backward, .inputs = 3}}};
 }
 
 }  // namespace rlguard::ops

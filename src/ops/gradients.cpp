@@ -6,13 +6,13 @@
 #include <c10/util/hash.h>
 #include <fmt/format.h>
 
-#include "kernels/summary.h"
-#include "ops/faults.h"
-#include "ops/health.h"
-#include "ops/operator.h"
+#include "backends/common/summary.h"
+#include "core/services.h"
+#include "generated/gradients.h"
 #include "ops/scan_format.h"
-#include "ops/services.h"
-#include "ops/tensor_list.h"
+#include "runtime/faults.h"
+#include "runtime/health.h"
+#include "runtime/tensor_list.h"
 
 namespace rlguard::ops {
 namespace {
@@ -34,27 +34,23 @@ struct Norm {
 class ListScan {
  public:
   /// `element` is how a tensor without a name is called, with a place for its number.
-  ListScan(const Call& call, const char* name, const char* element)
-      : call_(call),
-        guard_(call.guard()),
-        element_(element),
-        tensors_(call[name].toTensorVector()) {
+  ListScan(const Call& call, const char* name, const char* element, at::TensorList tensors,
+           const std::optional<std::vector<std::string>>& names)
+      : guard_(call.guard()), element_(element), tensors_(tensors), names_(names) {
     if (tensors_.empty()) call.refuse(name, "hold a tensor", "an empty list");
-    if (!call["names"].isNone() && call["names"].toListRef().size() != tensors_.size()) {
+    if (names.has_value() && names->size() != tensors_.size()) {
       call.refuse("names", fmt::format("name each of the {} tensors", tensors_.size()),
-                  fmt::format("{} names", call["names"].toListRef().size()));
+                  fmt::format("{} names", names->size()));
     }
     for (size_t k = 0; k < tensors_.size(); ++k) {
       check_type(guard_.operation, name_of(k), Kinds::kFloating, tensors_[k]);
     }
   }
 
-  const Tensors& tensors() const { return tensors_; }
+  const Guard& guard() const { return guard_; }
 
   std::string name_of(size_t k) const {
-    const c10::IValue& names = call_["names"];
-    return names.isNone() ? fmt::format(fmt::runtime(element_), k)
-                          : names.toListRef()[k].toStringRef();
+    return names_.has_value() ? (*names_)[k] : fmt::format(fmt::runtime(element_), k);
   }
 
   at::Tensor health(const Magnitudes& found) const {
@@ -73,7 +69,7 @@ class ListScan {
   void summarize(kernels::Summary summary, const at::Tensor& norm, const at::Tensor& health) const {
     const c10::DeviceGuard device_guard(norm.device());
     const kernels::Backend& backend = *backend_for(norm);
-    const at::Tensor records = survey_records(backend, tensors_);
+    const at::Tensor records = norm_records(backend, tensors_);
     const at::Tensor labels =
         label_table(tensors_.size(), [&](size_t k) { return label(k); }, norm.device());
     summary.records = static_cast<const math::Magnitudes*>(records.const_data_ptr());
@@ -99,47 +95,11 @@ class ListScan {
     return label_of(guard_.operation, name_of(k), tensors_[k], guard_.raises);
   }
 
-  const Call& call_;
   Guard guard_;
   const char* element_;
-  Tensors tensors_;
+  at::TensorList tensors_;
+  const std::optional<std::vector<std::string>>& names_;
 };
-
-Tensors scan_tensors(const Call& call) {
-  const ListScan scan(call, "tensors", "tensors[{}]");
-  const bool guards = call.guard().policy == math::Policy::kGuard;
-  const at::Tensor& first = scan.tensors()[0];
-  const at::ScalarType dtype = widest_dtype(first.device());
-  if (first.is_meta() || scan.has_summary_kernel()) {
-    const int64_t count = std::ssize(scan.tensors());
-    const at::Tensor sizes = new_tensor(first, {kScanSizes, count}, dtype);
-    const at::Tensor counts = new_tensor(first, {Magnitudes::kCounts, count}, at::kLong);
-    const at::Tensor norm = new_tensor(first, {}, dtype);
-    const at::Tensor health = new_tensor(first, {kernels::kHealthWords}, at::kLong);
-    if (!first.is_meta()) {
-      scan.summarize({.sizes = sizes.mutable_data_ptr<double>(),
-                      .counts = counts.mutable_data_ptr<int64_t>(),
-                      .guards = guards},
-                     norm, health);
-    }
-    return {sizes, counts, norm, health};
-  }
-  const Magnitudes found = survey(scan.tensors());
-  const Norm each{found.sizes[Magnitudes::kPeak], found.sizes[Magnitudes::kEnergy]};
-  const at::Tensor total = Norm::of(each).value();
-  const at::Tensor health = scan.health(found);
-  health[kernels::kSaturated].copy_(total.isinf());
-  raise_if_asked(call.guard(), health);
-  const at::Tensor sizes = at::stack(
-      {each.peak, found.sizes[Magnitudes::kRunnerUp], found.norm().clamp_max(largest_of(dtype))});
-  // A size of 0 beside bad elements would read as a quiet gradient.
-  if (guards && (!health.is_cpu() || health.const_data_ptr<int64_t>()[kernels::kBad] > 0)) {
-    const at::Tensor lost = found.counts.slice(0, Magnitudes::kNan, Magnitudes::kNegInf + 1).any(0);
-    total.masked_fill_(total.eq(0).logical_and(lost.any()), math::kNan);
-    sizes.masked_fill_(each.peak.eq(0).logical_and(lost), math::kNan);
-  }
-  return {sizes, found.counts.contiguous(), total.clamp_max(largest_of(dtype)), health};
-}
 
 /// Leaves out the tensors that another rank counts.
 Norm own_parts(const Magnitudes& found, const std::vector<int64_t>& copies) {
@@ -158,10 +118,48 @@ void join_ranks(const Group& group, Norm& norm, at::Tensor& health) {
   health = merge_ranks_healths(all.slice(1, 2));
 }
 
-Tensors clip_grad_norm(const Call& call) {
-  const ListScan scan(call, "gradients", "parameters[{}].grad");
-  const Tensors& gradients = scan.tensors();
-  const double limit = call.number("max_norm", kNonNegative);
+}  // namespace
+
+Tensors forward(const ScanTensorsCall& call) {
+  const ListScan scan(call, "tensors", "tensors[{}]", call.tensors, call.names);
+  const bool guards = scan.guard().policy == math::Policy::kGuard;
+  const at::Tensor& first = call.tensors[0];
+  const at::ScalarType dtype = widest_dtype(first.device());
+  if (first.is_meta() || scan.has_summary_kernel()) {
+    const int64_t count = std::ssize(call.tensors);
+    const at::Tensor sizes = new_tensor(first, {kScanSizes, count}, dtype);
+    const at::Tensor counts = new_tensor(first, {Magnitudes::kCounts, count}, at::kLong);
+    const at::Tensor norm = new_tensor(first, {}, dtype);
+    const at::Tensor health = new_tensor(first, {kernels::kHealthWords}, at::kLong);
+    if (!first.is_meta()) {
+      scan.summarize({.sizes = sizes.mutable_data_ptr<double>(),
+                      .counts = counts.mutable_data_ptr<int64_t>(),
+                      .guards = guards},
+                     norm, health);
+    }
+    return {sizes, counts, norm, health};
+  }
+  const Magnitudes found = scan_norms(call.tensors);
+  const Norm each{found.sizes[Magnitudes::kPeak], found.sizes[Magnitudes::kEnergy]};
+  const at::Tensor total = Norm::of(each).value();
+  const at::Tensor health = scan.health(found);
+  health[kernels::kSaturated].copy_(total.isinf());
+  raise_if_asked(scan.guard(), health);
+  const at::Tensor sizes = at::stack(
+      {each.peak, found.sizes[Magnitudes::kRunnerUp], found.norm().clamp_max(largest_of(dtype))});
+  // A size of 0 beside bad elements would read as a quiet gradient.
+  if (guards && (!health.is_cpu() || health.const_data_ptr<int64_t>()[kernels::kBad] > 0)) {
+    const at::Tensor lost = found.counts.slice(0, Magnitudes::kNan, Magnitudes::kNegInf + 1).any(0);
+    total.masked_fill_(total.eq(0).logical_and(lost.any()), math::kNan);
+    sizes.masked_fill_(each.peak.eq(0).logical_and(lost), math::kNan);
+  }
+  return {sizes, found.counts.contiguous(), total.clamp_max(largest_of(dtype)), health};
+}
+
+Tensors forward(const ClipGradNormInPlaceCall& call) {
+  const ListScan scan(call, "gradients", "parameters[{}].grad", call.gradients, call.names);
+  const at::TensorList gradients = call.gradients;
+  const double limit = call.max_norm;
   bool float64 = false;
   size_t signature = 0;
   for (size_t k = 0; k < gradients.size(); ++k) {
@@ -170,8 +168,7 @@ Tensors clip_grad_norm(const Call& call) {
     if (!gradients[k].is_contiguous_or_false())
       call.check_writable({gradients[k], scan.name_of(k).c_str()});
   }
-  const auto copies =
-      call["copies"].isNone() ? std::vector<int64_t>() : call["copies"].toIntVector();
+  const auto copies = call.copies.value_or(std::vector<int64_t>());
   for (const int64_t k : copies) {
     if (k < 0 || k >= std::ssize(gradients))
       call.refuse("copies", fmt::format("be indices of the {} gradients", gradients.size()),
@@ -179,10 +176,10 @@ Tensors clip_grad_norm(const Call& call) {
   }
   const at::ScalarType dtype = float64 ? at::kDouble : at::kFloat;
   // After a bad value the step is dropped, whole, so that an optimizer cannot spread it.
-  const double bad_root = call.guard().policy == math::Policy::kPropagate ? 1 : 0;
-  call.oversight().any_is_most = true;
-  if (call["group"].isNone()) call.oversight().log = fault_log_of_list(signature);
-  const bool alone = call["group"].isNone() && copies.empty();
+  const double bad_root = scan.guard().policy == math::Policy::kPropagate ? 1 : 0;
+  call.faults().any_is_most = true;
+  if (!call.has_group()) call.faults().log = fault_log_of_list(signature);
+  const bool alone = !call.has_group() && copies.empty();
   if (const at::Tensor& first = gradients[0];
       first.is_meta() || (alone && scan.has_summary_kernel())) {
     const at::Tensor norm = new_tensor(first, {}, dtype), root = new_tensor(first, {}, at::kDouble);
@@ -196,11 +193,11 @@ Tensors clip_grad_norm(const Call& call) {
     return {norm, health};
   }
 
-  const Magnitudes found = survey(gradients);
+  const Magnitudes found = scan_norms(gradients);
   Norm norm = Norm::of(own_parts(found, copies));
   at::Tensor health = scan.health(found);
   join_ranks(call.group(), norm, health);
-  raise_if_asked(call.guard(), health);
+  raise_if_asked(scan.guard(), health);
 
   const at::Tensor good = health[kernels::kBad].eq(0);
   const at::Tensor value = norm.value();
@@ -208,18 +205,6 @@ Tensors clip_grad_norm(const Call& call) {
   rescale(gradients, at::where(good, at::where(value.gt(limit), root.clamp_max(1), 1), bad_root));
   health[kernels::kSaturated].copy_(good.logical_and(value.gt(largest_of(dtype))));
   return {at::where(good, value.clamp_max(largest_of(dtype)), math::kNan).to(dtype), health};
-}
-
-}  // namespace
-
-Operators gradient_operators() {
-  const std::string options = "*, str[]? names=None, str on_nonfinite='guard'";
-  return {{"scan_tensors", "Tensor[] tensors, " + options,
-           "(Tensor sizes, Tensor counts, Tensor total_norm, Tensor health)", scan_tensors},
-          {"clip_grad_norm_",
-           "Tensor(a!)[] gradients, float max_norm, " + options + group_argument() +
-               ", int[]? copies=None",
-           kReducedResult, clip_grad_norm}};
 }
 
 }  // namespace rlguard::ops

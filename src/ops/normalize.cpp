@@ -3,57 +3,16 @@
 
 #include <cmath>
 
-#include "ops/operator.h"
+#include "generated/normalize.h"
+#include "rlguard/math/formulas/normalize/standardize.h"
+#include "rlguard/math/formulas/normalize/unit_vector.h"
+#include "runtime/packing.h"
 
 namespace rlguard::ops {
 namespace {
 
-Tensors l2_forward(const Call& call) {
-  const Job job = job_along_dim(call, Kinds::kFloating);
-  return run_guarded<math::UnitVector>(job, {1, false}, job.data().scalar_type());
-}
-
-Tensors l2_backward(const Call& call) {
-  Job job = job_along_dim(call, Kinds::kFloating);
-  job.inputs.push_back(call.gradient(0));
-  return run_gradient<math::UnitVectorGradient>(job, {}, {call.gradient_for(0, job.inputs[0])});
-}
-
-Tensors normc(const Call& call) {
-  const Input weight = call.tensor("weight", Kinds::kFloating);
-  const at::Tensor& target = weight.tensor;
-  call.check_writable(weight);
-  const double length = call.number("std", {0, largest_of(target.scalar_type()), false,
-                                            "at least 0, and finite in the weight's dtype"});
-  if (target.is_meta() || target.numel() == 0) return {};
-
-  // Half-precision draws would be rounded twice.
-  Job job{.guard = {.reports = false}, .float64 = has_float64(weight)};
-  const bool direct = target.is_contiguous() && target.scalar_type() == compute_dtype(job);
-  const at::Tensor draws = direct ? target : per_position(target, compute_dtype(job));
-  draws.normal_(0, 1, call["generator"].toOptional<at::Generator>());
-  job.inputs = {{draws.view({target.dim() > 0 ? target.size(0) : 1, -1})}};
-  job.outputs = {job.data()};
-  run<math::UnitVector>(job, {length, true});
-  if (!direct) target.copy_(draws);
-  return {};
-}
-
-math::WhitenParams whiten_params(const Call& call) {
-  return {std::sqrt(call.number("eps", kFiniteNonNegative)),
-          call.number("correction", kFiniteNonNegative), call.flag("center")};
-}
-
-Tensors whiten_forward(const Call& call) {
-  const Job job = job_along_dim_or_ranks(call);
-  return run_guarded<math::Whiten>(job, whiten_params(call), compute_dtype(job));
-}
-
-Tensors whiten_backward(const Call& call) {
-  Job job = job_along_dim_or_ranks(call);
-  job.inputs.push_back(call.gradient(0));
-  return run_gradient<math::WhitenGradient>(job, whiten_params(call),
-                                            {call.gradient_for(0, job.inputs[0])});
+math::WhitenParams whiten_params(const WhitenCall& call) {
+  return {std::sqrt(call.eps), call.correction, call.center};
 }
 
 /// Makes each id's scores a ragged row. The number of groups is not known without waiting for the
@@ -67,26 +26,73 @@ void group_by_id(const at::Tensor& ids, Job& job) {
   job.offsets = at::searchsorted(starts.cumsum(0), at::arange(count + 1, order.options()));
 }
 
-Tensors group_normalize(const Call& call) {
-  const Input scores = call.tensor("scores", Kinds::kNumeric);
-  const math::GroupNormalize::Params params{call.number("eps", kFiniteNonNegative),
-                                            call.choice("baseline", {"mean", "leave_one_out"}) == 1,
-                                            call.flag("scale")};
+}  // namespace
+
+Tensors forward(const L2NormalizeCall& call) {
+  return run_guarded<math::UnitVector>(job_along(call, call.x, call.dim), {1, false},
+                                       call.x.tensor.scalar_type());
+}
+
+Tensors backward(const L2NormalizeCall& call) {
+  Job job = job_along(call, call.x, call.dim);
+  job.inputs.push_back(call.gradient(0));
+  return run_gradient<math::UnitVectorGradient>(job, {}, {call.gradient_for(0, call.x)});
+}
+
+Tensors forward(const NormcInPlaceCall& call) {
+  const at::Tensor& target = call.weight.tensor;
+  call.check_writable(call.weight);
+  call.number(
+      "std", call.std,
+      {0, largest_of(target.scalar_type()), false, "at least 0, and finite in the weight's dtype"});
+  if (target.is_meta() || target.numel() == 0) return {};
+
+  // Half-precision draws would be rounded twice.
+  Job job{.guard = {.reports = false}, .float64 = has_float64(call.weight)};
+  const bool direct = target.is_contiguous() && target.scalar_type() == compute_dtype(job);
+  const at::Tensor draws = direct ? target : per_position(target, compute_dtype(job));
+  draws.normal_(0, 1, call.generator);
+  job.inputs = {{draws.view({target.dim() > 0 ? target.size(0) : 1, -1})}};
+  job.outputs = {job.data()};
+  run<math::UnitVector>(job, {call.std, true});
+  if (!direct) target.copy_(draws);
+  return {};
+}
+
+Tensors forward(const WhitenCall& call) {
+  const Job job = job_along(call, call.x, call.dim);
+  return run_guarded<math::Whiten>(job, whiten_params(call), compute_dtype(job));
+}
+
+Tensors backward(const WhitenCall& call) {
+  Job job = job_along(call, call.x, call.dim);
+  job.inputs.push_back(call.gradient(0));
+  return run_gradient<math::WhitenGradient>(job, whiten_params(call),
+                                            {call.gradient_for(0, call.x)});
+}
+
+Tensors forward(const GroupNormalizeCall& call) {
+  const Input& scores = call.scores;
+  const math::GroupNormalize::Params params{
+      call.eps, call.baseline.value == GroupNormalizeCall::Baseline::kLeaveOneOut, call.scale};
   Job job{.guard = call.guard(), .float64 = has_float64(scores), .shown = scores.tensor};
 
   const c10::SymInt count = scores.tensor.sym_numel();
   c10::SymDimVector sizes{count};
-  if (call["groups"].isTensor()) {
-    const at::Tensor ids = call.tensor_like("groups", Kinds::kInteger, scores).tensor;
+  const at::Tensor ids =
+      call.shaped_like(call.tensor("groups", Kinds::kInteger, call.ids, 0), scores).tensor;
+  if (ids.defined()) {
     if (!ids.is_meta() && ids.numel() > 0) group_by_id(ids, job);
     if (!ids.is_meta() && ids.numel() == 0) sizes.push_back(1);
-  } else {
-    const c10::SymInt size = call["groups"].toSymInt();
+  } else if (call.size.has_value()) {
+    const c10::SymInt& size = *call.size;
     if (size < 1 || count % size != 0) {
       call.refuse("groups", c10::str("be a positive size that divides the ", count, " scores"),
                   c10::str(size));
     }
     sizes = {count / size, size};
+  } else {
+    call.refuse_missing("groups", "be an integer or a tensor");
   }
 
   const at::Tensor value = per_position(scores.tensor, compute_dtype(job));
@@ -98,36 +104,6 @@ Tensors group_normalize(const Call& call) {
   job.outputs = {grouped(value)};
   job.valid = grouped(valid);
   return {value, valid, run<math::GroupNormalize>(job, params)};
-}
-
-}  // namespace
-
-Operators normalize_operators() {
-  const std::string group_options =
-      ", *, str baseline='mean', bool scale=True, float eps=1e-06, str on_nonfinite='guard'";
-  return {
-      {"l2_normalize",
-       "Tensor x, Tensor? mask=None, *, int dim=-1, str on_nonfinite='guard'" + offsets_argument(),
-       kGuardedResult,
-       l2_forward,
-       {l2_backward}},
-      {.name = "normc_",
-       .arguments = "Tensor(a!) weight, float std=1.0, *, Generator? generator=None",
-       .returns = "()",
-       .kernel = normc,
-       .random = true},
-      {"whiten",
-       "Tensor x, Tensor? mask=None, *, int? dim=None, float eps=1e-08, float correction=1.0, "
-       "bool center=True, str on_nonfinite='guard'" +
-           offsets_argument() + group_argument(),
-       kGuardedResult,
-       whiten_forward,
-       {whiten_backward}},
-      {"group_normalize", "Tensor scores, Tensor groups" + group_options, kGuardedResult,
-       group_normalize},
-      {"group_normalize.size", "Tensor scores, SymInt groups" + group_options, kGuardedResult,
-       group_normalize},
-  };
 }
 
 }  // namespace rlguard::ops

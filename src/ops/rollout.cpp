@@ -3,31 +3,28 @@
 
 #include <cmath>
 
-#include "ops/operator.h"
-#include "ops/rejection_format.h"
+#include "generated/rollout.h"
+#include "rlguard/math/formulas/rollout/correction.h"
+#include "runtime/conversions.h"
+#include "runtime/packing.h"
 
 namespace rlguard::ops {
 namespace {
 
 using Interval = math::CorrectionParams::Interval;
 
-constexpr Range kFinitePositive{0, math::kLargest<float>, true, "finite and greater than 0"};
-
-Job drift_job(const Call& call) {
-  const Input log_probs = call.tensor("log_probs", Kinds::kFloating);
-  const Input rollout = call.tensor_like("rollout_log_probs", Kinds::kFloating, log_probs);
+template <class C>
+Job drift_job(const C& call) {
   return packed(call, {.guard = call.guard(),
-                       .float64 = has_float64({log_probs, rollout}),
+                       .float64 = has_float64({call.log_probs, call.rollout_log_probs}),
                        .pooled = true,
-                       .mask = call.mask(log_probs),
-                       .inputs = {log_probs, rollout},
+                       .mask = call.mask(call.log_probs),
+                       .inputs = {call.log_probs, call.rollout_log_probs},
                        .group = call.group()});
 }
 
-math::DriftParams drift_params(const Call& call) {
-  return {
-      call.number("clamp", {0, 30, true, "greater than 0 and at most 30"}),
-      call["veto"].isNone() ? -math::kInfinity : std::log(call.number("veto", kFinitePositive))};
+math::DriftParams drift_params(double clamp, std::optional<double> veto) {
+  return {clamp, veto.has_value() ? std::log(*veto) : -math::kInfinity};
 }
 
 void check_interval(const Call& call, std::string_view name, Interval interval) {
@@ -37,23 +34,21 @@ void check_interval(const Call& call, std::string_view name, Interval interval) 
               fmt::format("low {} and high {}", interval.low, interval.high));
 }
 
-void read_rules(const Call& call, math::CorrectionParams& params) {
+void read_rules(const RolloutCorrectionCall& call, math::CorrectionParams& params) {
   for (auto& scope : params.rules)
     std::ranges::fill(scope, Interval{-math::kInfinity, math::kInfinity});
-  if (call["reject"].isNone()) return;
-  const auto names = call["reject"].toListRef();
-  const auto bounds = call["reject_bounds"].isNone() ? std::vector<double>()
-                                                     : call["reject_bounds"].toDoubleVector();
+  const auto names = call.reject.value_or(std::vector<std::string>());
+  const auto bounds = call.reject_bounds.value_or(std::vector<double>());
   if (bounds.size() != 2 * names.size()) {
     call.refuse("reject_bounds", "hold a low and a high for each rule",
                 fmt::format("{} numbers", bounds.size()));
   }
   for (size_t i = 0; i < names.size(); ++i) {
-    const std::string& name = names[i].toStringRef();
-    const size_t found = call.choice_of(
-        "reject", name,
-        {"token_k1", "token_k2", "token_k3", "seq_sum_k1", "seq_sum_k2", "seq_sum_k3",
-         "seq_mean_k1", "seq_mean_k2", "seq_mean_k3", "seq_max_k2", "seq_max_k3"});
+    const std::string& name = names[i];
+    const size_t found =
+        call.choice("reject", name,
+                    {"token_k1", "token_k2", "token_k3", "seq_sum_k1", "seq_sum_k2", "seq_sum_k3",
+                     "seq_mean_k1", "seq_mean_k2", "seq_mean_k3", "seq_max_k2", "seq_max_k3"});
     const size_t statistic = name.back() - '1';
     const std::string what = fmt::format("reject['{}']", name);
     Interval given{bounds[2 * i], bounds[2 * i + 1]};
@@ -72,52 +67,59 @@ void read_rules(const Call& call, math::CorrectionParams& params) {
   }
 }
 
-math::CorrectionParams correction_params(const Call& call) {
-  math::CorrectionParams params{
-      drift_params(call), call.choice("level", {"token", "sequence"}) == 1, !call["band"].isNone()};
-  if (params.banded) {
-    const std::vector<double> band = call["band"].toDoubleVector();
+math::CorrectionParams correction_params(const RolloutCorrectionCall& call) {
+  math::CorrectionParams params{drift_params(call.clamp, call.veto),
+                                call.level.value == RolloutCorrectionCall::Level::kSequence,
+                                call.band.has_value()};
+  if (call.band.has_value()) {
+    const std::vector<double>& band = *call.band;
     if (band.size() != 2)
       call.refuse("band", "be a low and a high", fmt::format("{} numbers", band.size()));
     params.limits = params.kept = {band[0], band[1]};
     check_interval(call, "band", params.kept);
   } else {
-    const double cap = call.bound("cap", kPositive);
-    const bool has_floor = !call["floor"].isNone();
-    params.kept = {has_floor ? call.number("floor", kNonNegative) : 0, cap};
+    const double cap = call.cap;
+    params.kept = {call.floor.value_or(0), cap};
     if (params.kept.low > std::min(cap, math::kLargest<float>)) {
       call.refuse("floor", fmt::format("be finite and at most cap ({})", cap),
                   fmt::format("{}", params.kept.low));
     }
-    params.limits = {has_floor ? params.kept.low : 1 / cap, cap};
+    params.limits = {call.floor.value_or(1 / cap), cap};
   }
   read_rules(call, params);
   return params;
 }
 
-Tensors correction(const Call& call) {
+}  // namespace
+
+Tensors forward(const RolloutCorrectionCall& call) {
   Job job = drift_job(call);
   const math::CorrectionParams params = correction_params(call);
-  const at::Tensor metrics = add_metrics(job, math::CorrectionMetrics::kRowOutputs);
-  const at::Tensor health = run<math::CorrectionMetrics>(job, params);
+  add_row_outputs(job, math::CorrectionMetrics::kRowOutputs);
+  Tensors results(job.row_outputs.begin(), job.row_outputs.end());
+  results.push_back(run<math::CorrectionMetrics>(job, params));
 
   job.guard.reports = job.guard.raises = job.pooled = false;
   job.group = {};
-  job.row_inputs = {call.flag("normalize") ? Input{job.row_outputs[0]} : constant(1)};
+  job.row_inputs = {call.normalize ? Input{job.row_outputs[0]} : constant(1)};
   job.row_outputs.clear();
   job.outputs = {per_position(job.data(), compute_dtype(job)), per_position(job.data(), at::kBool)};
   run<math::CorrectionWeights>(job, params);
-  return {job.outputs[0], job.outputs[1], metrics, health};
+  results.insert(results.begin(), job.outputs.begin(), job.outputs.end());
+  return results;
 }
 
-Tensors metrics(const Call& call) {
+Tensors forward(const RolloutMetricsCall& call) {
   constexpr int kFused = math::RolloutMetrics::kRowOutputs;
   Job job = drift_job(call);
-  const at::Tensor values = add_metrics(job, kFused, 2);
+  add_row_outputs(job, kFused + 2);
+  Tensors values(job.row_outputs.begin(), job.row_outputs.end());
+  job.row_outputs.resize(kFused);
   job.row_kept = per_row(job, at::kLong);
   job.row_used = per_row(job, at::kLong);
-  const at::Tensor health = run<math::RolloutMetrics>(job, drift_params(call));
-  if (values.is_meta()) return {values, health};
+  const at::Tensor health =
+      values.emplace_back(run<math::RolloutMetrics>(job, drift_params(call.clamp, call.veto)));
+  if (health.is_meta()) return values;
 
   // The pool never sees a response that is bad throughout, so these two come from the counts.
   const auto put_share = [&](int k, const at::Tensor& part, const at::Tensor& whole) {
@@ -129,25 +131,7 @@ Tensors metrics(const Call& call) {
           .gather(at::stack({job.row_used.lt(job.row_kept).sum(), job.row_kept.count_nonzero()}))
           .sum(0);
   put_share(kFused + 1, rows[0], rows[1]);
-  return {values, health};
-}
-
-}  // namespace
-
-Operators rollout_operators() {
-  const std::string inputs = "Tensor log_probs, Tensor rollout_log_probs, Tensor? mask=None, *, ";
-  const std::string rest = "float? veto=None, float clamp=20.0, str on_nonfinite='guard'" +
-                           offsets_argument() + group_argument();
-  return {
-      {"rollout_correction",
-       inputs +
-           "str level='token', float? cap=2.0, float? floor=None, float[]? band=None, bool "
-           "normalize=False, "
-           "str[]? reject=None, float[]? reject_bounds=None, " +
-           rest,
-       "(Tensor value, Tensor valid, Tensor metrics, Tensor health)", correction},
-      {"rollout_metrics", inputs + rest, "(Tensor metrics, Tensor health)", metrics},
-  };
+  return values;
 }
 
 }  // namespace rlguard::ops

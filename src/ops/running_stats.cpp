@@ -1,6 +1,8 @@
 // The operators behind RunningStats. The state is three tensors, so C++ and Python share all logic.
-#include "ops/operator.h"
+#include "generated/running_stats.h"
 #include "ops/running_stats_format.h"
+#include "rlguard/math/formulas/running_stats.h"
+#include "rlguard/math/formulas/screen.h"
 
 namespace rlguard::ops {
 namespace {
@@ -9,33 +11,30 @@ struct State {
   Input count, mean, var;
 };
 
-State read_state(const Call& call, const char* count, const char* mean, const char* var) {
-  State state;
-  state.mean = call.tensor(mean, Kinds::kFloating);
-  state.var = call.tensor_like(var, Kinds::kFloating, state.mean);
-  state.count = call.tensor_like(count, Kinds::kInteger, state.mean);
+State checked(const Call& call, State state) {
   const at::ScalarType dtype = state.mean.tensor.scalar_type();
   if (dtype != at::kDouble && dtype != at::kFloat) {
-    call.refuse(mean, "be float64 or float32", dtype_text(state.mean.tensor));
+    call.refuse(state.mean.name, "be float64 or float32", dtype_text(state.mean.tensor));
   }
   if (state.var.tensor.scalar_type() != dtype) {
-    call.refuse(var, "have the dtype of the mean", dtype_text(state.var.tensor));
+    call.refuse(state.var.name, "have the dtype of the mean", dtype_text(state.var.tensor));
   }
   if (state.count.tensor.scalar_type() != at::kLong) {
-    call.refuse(count, "be int64", dtype_text(state.count.tensor));
+    call.refuse(state.count.name, "be int64", dtype_text(state.count.tensor));
   }
   return state;
 }
 
-State named_state(const Call& call) { return read_state(call, "count", "mean", "var"); }
+template <class C>
+State state_of(const C& call) {
+  return checked(call, {call.count, call.mean, call.var});
+}
 
-Input read_batch(const Call& call, const State& state) {
-  Input x = call.tensor("x", Kinds::kNumeric);
+void check_batch(const Call& call, const Input& x, const State& state) {
   const int64_t leading = x.tensor.dim() - state.mean.tensor.dim();
   if (leading < 0 || x.tensor.sym_sizes().slice(leading) != state.mean.tensor.sym_sizes()) {
     call.refuse_shape(x, "end in the shape of", {state.mean.tensor, "this object"});
   }
-  return x;
 }
 
 /// Adds the job's rows, one for each element of the state, and `other`. The state is only written
@@ -61,9 +60,34 @@ at::Tensor absorb(Job job, const State& state, const State& other) {
   return health;
 }
 
-Tensors update(const Call& call) {
-  const State state = named_state(call);
-  const Input x = read_batch(call, state);
+at::ScalarType result_dtype(const Job& job) {
+  return has_float64(job.inputs[0]) ? at::kDouble : at::kFloat;
+}
+
+Job normalize_job(const RunningStatsNormalizeCall& call) {
+  const State state = state_of(call);
+  const Input& x = call.x;
+  check_batch(call, x, state);
+  const auto aligned = [&](const Input& input) {
+    return Input{input.tensor.expand_symint(x.tensor.sym_sizes())};
+  };
+  return {.guard = call.guard(),
+          .float64 = has_float64({x, state.mean}),
+          .by_position = true,
+          .mask = call.mask(x),
+          .inputs = {x, aligned(state.count), aligned(state.mean), aligned(state.var)}};
+}
+
+math::RunningScaleParams normalize_params(const RunningStatsNormalizeCall& call, const Job& job) {
+  return {call.eps, call.clip, largest_of(result_dtype(job))};
+}
+
+}  // namespace
+
+Tensors forward(const RunningStatsUpdateCall& call) {
+  const State state = state_of(call);
+  const Input& x = call.x;
+  check_batch(call, x, state);
   Job job{.guard = call.guard(),
           .pooled = true,
           .mask = call.mask(x),
@@ -92,13 +116,13 @@ Tensors update(const Call& call) {
   return {screened};
 }
 
-Tensors merge(const Call& call) {
-  const State state = named_state(call);
-  const Input other_mean{call.tensor("other_mean", Kinds::kFloating).tensor, "other"};
+Tensors forward(const RunningStatsMergeCall& call) {
+  const State state = state_of(call);
+  const Input other_mean{call.other_mean.tensor, "other"};
   if (other_mean.tensor.sym_sizes() != state.mean.tensor.sym_sizes()) {
     call.refuse_shape(other_mean, "have the shape of", {state.mean.tensor, "this object"});
   }
-  const State other = read_state(call, "other_count", "other_mean", "other_var");
+  const State other = checked(call, {call.other_count, call.other_mean, call.other_var});
   const at::Tensor& mean = state.mean.tensor;
   if (mean.is_meta()) return {};
   const at::Tensor no_batch = new_tensor(mean, {mean.numel(), 0}, mean.scalar_type());
@@ -106,15 +130,18 @@ Tensors merge(const Call& call) {
   return {};
 }
 
-/// Here "count", "mean" and "var" are the saved tensors, so that errors name the user's own keys.
-Tensors load(const Call& call) {
-  const State state = read_state(call, "own_count", "own_mean", "own_var");
-  const int64_t version = call["version"].toInt();
-  if (version != kRunningStatsVersion) {
-    call.refuse("version", "be " + std::to_string(kRunningStatsVersion), std::to_string(version));
+Tensors forward(const RunningStatsLoadCall& call) {
+  const State state = checked(call, {call.own_count, call.own_mean, call.own_var});
+  if (call.version != kRunningStatsVersion) {
+    call.refuse("version", "be " + std::to_string(kRunningStatsVersion),
+                std::to_string(call.version));
   }
-  call.tensor_like("mean", Kinds::kFloating, {state.mean.tensor, "this object"});
-  const State saved = named_state(call);
+  const auto read = [&](const char* name, Kinds kinds, const at::Tensor& given) {
+    return call.shaped_like(call.tensor(name, kinds, given), {state.mean.tensor, "this object"});
+  };
+  const State saved = checked(
+      call, {read("count", Kinds::kInteger, call.count), read("mean", Kinds::kFloating, call.mean),
+             read("var", Kinds::kFloating, call.var)});
   if (state.mean.tensor.is_meta()) return {};
   const at::Tensor mean = saved.mean.tensor.to(state.mean.tensor.scalar_type());
   const at::Tensor var = saved.var.tensor.to(state.mean.tensor.scalar_type());
@@ -135,60 +162,16 @@ Tensors load(const Call& call) {
   return {};
 }
 
-at::ScalarType result_dtype(const Job& job) {
-  return has_float64(job.inputs[0]) ? at::kDouble : at::kFloat;
-}
-
-Job normalize_job(const Call& call) {
-  const State state = named_state(call);
-  const Input x = read_batch(call, state);
-  const auto aligned = [&](const Input& input) {
-    return Input{input.tensor.expand_symint(x.tensor.sym_sizes())};
-  };
-  return {.guard = call.guard(),
-          .float64 = has_float64({x, state.mean}),
-          .by_position = true,
-          .mask = call.mask(x),
-          .inputs = {x, aligned(state.count), aligned(state.mean), aligned(state.var)}};
-}
-
-math::RunningScaleParams normalize_params(const Call& call, const Job& job) {
-  return {call.number("eps", kFiniteNonNegative), call.bound("clip", kPositive),
-          largest_of(result_dtype(job))};
-}
-
-Tensors normalize_forward(const Call& call) {
+Tensors forward(const RunningStatsNormalizeCall& call) {
   const Job job = normalize_job(call);
   return run_guarded<math::RunningNormalize>(job, normalize_params(call, job), result_dtype(job));
 }
 
-Tensors normalize_backward(const Call& call) {
+Tensors backward(const RunningStatsNormalizeCall& call) {
   Job job = normalize_job(call);
   job.inputs.push_back(call.gradient(0));
   return run_gradient<math::RunningNormalizeGradient>(job, normalize_params(call, job),
                                                       {call.gradient_for(0, job.inputs[0])});
-}
-
-}  // namespace
-
-Operators running_stats_operators() {
-  const std::string state = "Tensor(a!) count, Tensor(b!) mean, Tensor(c!) var, ";
-  return {
-      {"running_stats_update", state + "Tensor x, Tensor? mask=None, *, str on_nonfinite='guard'",
-       "Tensor health", update},
-      {"running_stats_merge", state + "Tensor other_count, Tensor other_mean, Tensor other_var",
-       "()", merge},
-      {"_running_stats_load",
-       "Tensor(a!) own_count, Tensor(b!) own_mean, Tensor(c!) own_var, Tensor count, Tensor mean, "
-       "Tensor var, int version",
-       "()", load},
-      {"running_stats_normalize",
-       "Tensor x, Tensor count, Tensor mean, Tensor var, Tensor? mask=None, *, float eps=1e-08, "
-       "float? clip=None, str on_nonfinite='guard'",
-       kGuardedResult,
-       normalize_forward,
-       {normalize_backward}},
-  };
 }
 
 }  // namespace rlguard::ops

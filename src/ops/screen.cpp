@@ -1,4 +1,6 @@
-#include "ops/operator.h"
+#include "generated/screen.h"
+#include "rlguard/math/formulas/screen.h"
+#include "runtime/packing.h"
 
 namespace rlguard::ops {
 namespace {
@@ -7,8 +9,10 @@ constexpr const char* kNames[math::Screen::kInputs] = {"tensors[0]", "tensors[1]
                                                        "tensors[3]", "tensors[4]", "tensors[5]",
                                                        "tensors[6]", "tensors[7]"};
 
-Tensors screen(const Call& call) {
-  const auto given = call["tensors"].toListRef();
+}  // namespace
+
+Tensors forward(const ScreenCall& call) {
+  const at::TensorList given = call.tensors;
   if (given.empty() || given.size() > std::size(kNames))
     call.refuse("tensors", "be a list of 1 to 8", "a list of " + std::to_string(given.size()));
   const Input first = call.tensor(kNames[0], Kinds::kNumeric, given[0]);
@@ -20,14 +24,6 @@ Tensors screen(const Call& call) {
   job.float64 = has_float64(job.inputs);
   job.valid = per_position(first.tensor, at::kBool);
   return {job.valid, run<math::Screen>(packed(call, job))};
-}
-
-}  // namespace
-
-Operators screen_operators() {
-  return {{"screen",
-           "Tensor[] tensors, Tensor? mask=None, *, str on_nonfinite='guard'" + offsets_argument(),
-           "(Tensor valid, Tensor health)", screen}};
 }
 
 }  // namespace rlguard::ops

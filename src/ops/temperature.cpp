@@ -1,16 +1,14 @@
-#include "ops/logit_rows.h"
+#include "generated/temperature.h"
+#include "rlguard/math/formulas/temperature.h"
+#include "runtime/logit_rows.h"
 
 namespace rlguard::ops {
 namespace {
 
-Input read_temperature(const Call& call, const Input& logits) {
-  if (call["temperature"].isDouble()) return {{}, "temperature", call["temperature"].toDouble()};
-  return read_row_tensor(call, "temperature", Kinds::kNumeric, call["temperature"], logits);
-}
-
-Job temperature_job(const Call& call) {
-  const Input logits = call.tensor("logits", Kinds::kFloating);
-  const Input temperature = read_temperature(call, logits);
+Job temperature_job(const Call& call, const Input& logits, const Setting& given) {
+  if (!given.number && !given.tensor.defined())
+    call.refuse_missing(given.name, "be a number or a tensor");
+  const Input temperature = row_setting(call, given, Kinds::kNumeric, 1, logits);
   return {.guard = call.guard(),
           .float64 = has_float64(logits) || needs_float64(temperature),
           .inputs = {logits},
@@ -29,17 +27,35 @@ Tensors scale_into(const at::Tensor& output, Job job) {
   return {job.row_used, run<math::Temperature>(job, temperature_params(job)), job.row_outputs[0]};
 }
 
-Tensors temperature_forward(const Call& call) {
-  const Job job = temperature_job(call);
+/// Here the job's data is the forward result.
+Tensors temperature_gradients(const Call& call, Job job) {
+  const Input temperature = job.row_inputs[0];
+  job.inputs.push_back(call.gradient(0));
+  job.row_inputs = {{call.saved(0)}};
+  Tensors gradients{call.gradient_for(0, job.inputs[0]), call.gradient_for(1, temperature)};
+  if (gradients[0].defined())
+    run_gradient<math::TemperatureLogitGradient>(job, temperature_params(job), {gradients[0]});
+  if (gradients[1].defined()) {
+    job.row_outputs = {room_for_row_gradients(job)};
+    run<math::TemperatureGradient>(job, temperature_params(job));
+    sum_row_gradients(job.row_outputs[0], gradients[1]);
+  }
+  return gradients;
+}
+
+}  // namespace
+
+Tensors forward(const ApplyTemperatureCall& call) {
+  const Job job = temperature_job(call, call.logits, call.temperature);
   const at::Tensor value = per_position(job.data(), job.data().scalar_type());
   Tensors results = scale_into(value, job);
   results.insert(results.begin(), value);
   return results;
 }
 
-Tensors forward_in_place(const Call& call) {
-  Job job = temperature_job(call);
-  call.check_writable(job.inputs[0]);
+Tensors forward(const ApplyTemperatureInPlaceCall& call) {
+  Job job = temperature_job(call, call.logits, call.temperature);
+  call.check_writable(call.logits);
   at::Tensor& temperature = job.row_inputs[0].tensor;
   if (temperature.defined() && temperature.is_alias_of(job.data()))
     temperature = temperature.clone();
@@ -48,43 +64,12 @@ Tensors forward_in_place(const Call& call) {
   return scale_into(job.data(), job);
 }
 
-/// Here "logits" is the forward result.
-Tensors temperature_backward(const Call& call) {
-  Job job = temperature_job(call);
-  const Input temperature = job.row_inputs[0];
-  job.inputs.push_back(call.gradient(0));
-  job.row_inputs = {{call.saved(0)}};
-  Tensors gradients{call.gradient_for(0, job.inputs[0])};
-  if (gradients[0].defined())
-    run_gradient<math::TemperatureLogitGradient>(job, temperature_params(job), gradients);
-  if (!temperature.tensor.defined()) return gradients;
-
-  const at::Tensor& of_temperature = gradients.emplace_back(call.gradient_for(1, temperature));
-  if (of_temperature.defined()) {
-    job.row_outputs = {room_for_row_gradients(job)};
-    run<math::TemperatureGradient>(job, temperature_params(job));
-    sum_row_gradients(job.row_outputs[0], of_temperature);
-  }
-  return gradients;
+Tensors backward(const ApplyTemperatureCall& call) {
+  return temperature_gradients(call, temperature_job(call, call.logits, call.temperature));
 }
 
-}  // namespace
-
-Operators temperature_operators() {
-  Operators operators;
-  const auto add = [&](const std::string& overload, const std::string& type, int inputs) {
-    const std::string rest = " logits, " + type + " temperature, *, str on_nonfinite='guard'";
-    const std::string returns = "Tensor valid, Tensor health, Tensor divisors)";
-    const Derivative derivative{
-        .kernel = temperature_backward, .inputs = inputs, .saved = 1, .reads_result = true};
-    operators.push_back({"apply_temperature" + overload, "Tensor" + rest,
-                         "(Tensor value, " + returns, temperature_forward, derivative});
-    operators.push_back({"apply_temperature_" + overload, "Tensor(a!)" + rest, "(" + returns,
-                         forward_in_place, derivative});
-  };
-  add("", "Tensor", 2);
-  add(".number", "float", 1);
-  return operators;
+Tensors backward(const ApplyTemperatureInPlaceCall& call) {
+  return temperature_gradients(call, temperature_job(call, call.logits, call.temperature));
 }
 
 }  // namespace rlguard::ops

@@ -150,3 +150,40 @@ def test_the_scalar_formulas_compile_for_a_gpu(prefix, tmp_path, shell):
     )
     shell(f"nvcc -std=c++20 --Werror=all-warnings -I{prefix}/include -c kernel.cu", tmp_path)
     assert (tmp_path / "kernel.o").stat().st_size > 0
+
+
+def test_a_loss_of_ones_own_gets_cpu_and_cuda_kernels(prefix, tmp_path, shell):
+    has_nvcc = shutil.which("nvcc") is not None
+    write_trainer(
+        tmp_path, "set(CMAKE_CUDA_ARCHITECTURES 90)\nenable_language(CUDA)\n" * has_nvcc + FIND
+    )
+    with (tmp_path / "CMakeLists.txt").open("a") as lists:
+        lists.write(snippets.marked("file: loss"))
+    shutil.copy(snippets.ROOT / "examples/custom_loss/huber.h", tmp_path)
+    (tmp_path / "main.cpp").write_text(f"""{snippets.marked("file: huber.cpp")}
+        #include <iostream>
+        #include <ATen/ops/tensor.h>
+        int main() {{
+          auto values = at::tensor({{0.5, 4.0, 1.0, 9.0}}).requires_grad_();
+          auto targets = at::tensor({{0.0, 0.0, double(NAN), 0.0}});
+          auto mask = at::tensor({{1, 1, 1, 0}});
+          {snippets.marked("file: call")}
+          loss.value.backward();
+          std::cout << loss.health << ' ' << loss.value.item() << ' ' << values.grad()[1].item()
+                    << ' ' << loss.metrics.at("linear_share").item() << std::endl;
+        }}""")
+    assert shell(snippets.marked("run: trainer"), tmp_path, PREFIX=prefix).endswith(
+        "huber_loss: targets[2] is nan; 1 of 3 kept positions skipped 3.0625 1 0.5\n"
+    )
+    assert (b"dense_kernel" in (tmp_path / "build/trainer").read_bytes()) == has_nvcc
+
+
+def test_a_formula_that_lacks_a_step_is_told_which(prefix, tmp_path, shell):
+    (tmp_path / "formula.cpp").write_text("""
+        #include <rlguard/math/shapes.h>
+        struct Square : rlguard::math::Map {
+          static constexpr int kInputs = 1, kOutputs = 1;
+        };
+        rlguard::math::FormulaList<Square> listed;""")
+    errors = shell(f"c++ -std=c++20 -fsyntax-only -I{prefix}/include formula.cpp", tmp_path, False)
+    assert "a formula with outputs needs map(params, plan, run)" in errors

@@ -77,3 +77,13 @@ def test_cmake_finds_the_wheel(with_wheel, tmp_path, shell):
     assert shell(prefix + snippets.marked("run: trainer"), tmp_path, PATH=with_wheel).endswith(
         OUTPUT
     )
+
+
+def test_a_loss_of_ones_own_is_guarded(with_wheel, tmp_path, shell):
+    checks = snippets.ROOT / "tests/adoption/huber_checks.py"
+    example = snippets.ROOT / "examples/custom_loss/build_and_run.py"
+    output = shell(
+        f"python {checks} {example}", tmp_path, PATH=with_wheel, TORCH_EXTENSIONS_DIR=tmp_path
+    )
+    assert "huber_loss: targets[0, 2] is nan; 1 of 4 kept positions skipped" in output
+    assert output.endswith("\nok\n")

@@ -18,27 +18,21 @@ target_link_options(rlguard_sanitized PRIVATE ${sanitizers})
 
 # The source is the same for every instruction set, and each copy takes minutes to build. So there is
 # one: the widest that this machine runs stands in for the baseline.
-rlguard_add_cpu_kernels(rlguard_sanitized OPTIONS ${sanitized})
-if(EXISTS /proc/cpuinfo)
-  file(STRINGS /proc/cpuinfo flags REGEX "^flags" LIMIT_COUNT 1)
-  if(flags MATCHES "avx512vl")
-    target_compile_definitions(rlguard_sanitized_baseline PRIVATE RLGUARD_HWY_TARGET=HWY_AVX3)
-  elseif(flags MATCHES "avx2")
-    target_compile_definitions(rlguard_sanitized_baseline PRIVATE RLGUARD_HWY_TARGET=HWY_AVX2)
-  endif()
+if(rlguard_native_target)
+  set(widest -DRLGUARD_BASELINE=RLGUARD_HWY_${rlguard_native_target})
 endif()
+rlguard_add_cpu_kernels(rlguard_sanitized OPTIONS ${sanitized} ${widest})
 
 # GCC would otherwise keep values in scratch registers across a switch of fibers.
 rlguard_add_part(rlguard_sanitized emulator SOURCES ../emulator/emulator.cpp
   OPTIONS -O2 -fcf-protection=none $<$<CXX_COMPILER_ID:GNU>:-fno-ipa-ra>)
-rlguard_add_part(rlguard_sanitized cuda
-  SOURCES ../emulator/cuda_backend.cpp ../emulator/cuda_dense_float.cpp ../emulator/cuda_dense_half.cpp
-          ../emulator/cuda_float64.cpp ../emulator/cuda_lists.cpp ../emulator/cuda_runtime.cpp
-          ../emulator/cuda_flags.cpp ../emulator/cuda_tile_sampler.cpp
-  OPTIONS ${sanitized} -Wno-unknown-pragmas)
 target_include_directories(rlguard_sanitized_emulator PRIVATE ..)
-target_include_directories(rlguard_sanitized_cuda BEFORE PRIVATE .. ../emulator/include)
-target_link_libraries(rlguard_sanitized_cuda PRIVATE rlguard_torch_core)
+# The CUDA source, unchanged, compiled for the host against the emulator's headers.
+file(GLOB cuda_sources "${rlguard_internal_dir}/backends/cuda/*.cu")
+set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
+rlguard_add_cuda_parts(rlguard_sanitized ${sanitized} -Wno-unknown-pragmas
+  "-I${rlguard_SOURCE_DIR}/tests" "-I${rlguard_SOURCE_DIR}/tests/emulator/include"
+  "-isystem$<JOIN:$<TARGET_PROPERTY:rlguard_torch_core,INTERFACE_INCLUDE_DIRECTORIES>,$<SEMICOLON>-isystem>")
 
 function(rlguard_add_sanitized_tests name filter)
   add_test(NAME ${name} COMMAND rlguard_sanitized --gtest_brief=1 "--gtest_filter=${filter}")

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "kernels/host.h"
+#include "rlguard/math/formulas/statistics.h"
 
 namespace rlguard::test {
 namespace {

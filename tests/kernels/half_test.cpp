@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "kernels/host.h"
+#include "rlguard/math/formulas/temperature.h"
 #include "support/subject.h"
 
 namespace rlguard::test {

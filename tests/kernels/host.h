@@ -4,9 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "kernels/backend.h"
-#include "kernels/catalog.h"
-#include "kernels/launch.h"
+#include "backends/common/backend.h"
+#include "backends/common/launch.h"
 
 namespace rlguard::test {
 
@@ -35,7 +34,7 @@ kernels::Operand operand(std::vector<T>& values, kernels::DType dtype) {
 template <class F>
 kernels::Launch one_row(int64_t length, const typename F::Params& params) {
   kernels::Launch launch{};
-  launch.formula = kernels::Catalog::index_of<F>();
+  launch.formula = &kernels::kernels_of<F>;
   launch.geometry = {.rows = 1, .length = length, .row_sizes = {1, 1, 1, 1}};
   launch.params = &params;
   return launch;

@@ -5,9 +5,9 @@
 #include <gtest/gtest.h>
 
 #include "emulator/emulator.h"
-#include "ops/scoped_backend.h"
 #include "rlguard/gradients.h"
 #include "rlguard/losses.h"
+#include "runtime/scoped_backend.h"
 
 namespace rlguard::test {
 namespace {

@@ -1,5 +1,5 @@
 // However threads divide the batches and interleave, each task is done once.
-#include "cpu/sharing.h"
+#include "backends/cpu/sharing.h"
 
 #include <gtest/gtest.h>
 

@@ -3,11 +3,10 @@
 import dataclasses
 from collections import Counter
 
-import fault_runs
-import faults
-import scorecard
-from contestants import CONTESTS
-from hazards import HAZARDS
+from bench.faults import detection, runs
+from bench.hazards import scorecard
+from bench.hazards.cases import HAZARDS
+from bench.hazards.contestants import CONTESTS
 
 
 def test_rlguard_is_right_in_every_cell_of_the_scorecard():
@@ -29,8 +28,8 @@ def test_the_scorecard_sees_a_wrong_value_or_gradient():
 
 
 def test_the_default_rule_catches_bit_flips_in_a_real_run():
-    tallies = {rule: Counter() for rule in faults.RULES}
-    faults.replay(fault_runs.record(fault_runs.small_policy, seed=200, steps=200), tallies)
+    tallies = {rule: Counter() for rule in detection.RULES}
+    detection.replay(runs.record(runs.small_policy, seed=200, steps=200), tallies)
     caught = {rule: t["flip elements caught"] / t["flip elements"] for rule, t in tallies.items()}
     assert caught["shape"] >= 0.99 > caught["npu_peak"] > caught["finite"]
     assert tallies["shape"]["false alarms"] == 0

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import textwrap
 
 import pytest
 import snippets
@@ -71,3 +72,15 @@ def test_every_call_has_a_docstring_and_is_in_the_docs():
         public = getattr(rlguard, name)
         assert inspect.getdoc(public), name
         assert inspect.isclass(public) or name in text, name
+
+
+def test_the_docs_show_the_real_example_and_declaration():
+    for name in ("huber.h", "huber.cpp"):
+        assert (
+            snippets.marked(f"file: {name}")
+            == (snippets.ROOT / "examples/custom_loss" / name).read_text()
+        )
+    (shown,) = snippets.blocks(snippets.ROOT / "docs/architecture.md", "text")
+    assert (
+        textwrap.indent(shown, "    ") in (snippets.ROOT / "codegen/families/losses.py").read_text()
+    )

@@ -127,7 +127,9 @@ def test_a_whole_step_compiles_with_inductor(device):
 
 def test_raise_keeps_its_type_under_compile(device):
     compiled = torch.compile(
-        lambda x: rlguard.whiten(x * 2, on_nonfinite="raise").value + 1, backend="aot_eager"
+        lambda x: rlguard.whiten(x * 2, on_nonfinite="raise").value + 1,
+        backend="aot_eager",
+        fullgraph=True,
     )
     assert compiled(torch.ones(3, device=device)).tolist() == [1, 1, 1]
     with pytest.raises(rlguard.NonFiniteError, match=r"x\[1\] is nan"):

@@ -7,9 +7,8 @@
 #include <cstring>
 #include <mutex>
 
-#include "kernels/catalog.h"
-#include "kernels/launch.h"
-#include "kernels/tensor_list.h"
+#include "backends/common/launch.h"
+#include "backends/common/tensor_list.h"
 #include "remote/protocol.h"
 
 namespace rlguard::test::remote {
@@ -47,7 +46,7 @@ class Parcel {
                         written, 0});
   }
 
-  void exchange(Request::Kernel kernel, uint64_t tensors = 0) {
+  void exchange(Request::Kernel kernel, uint64_t tensors, uint64_t formula = 0) {
     std::vector<char> image(operands_, operands_ + size_);
     std::vector<uint64_t> places;
     // Regions that overlap stay so.
@@ -66,7 +65,7 @@ class Parcel {
     static std::mutex mutex;
     const std::scoped_lock lock(mutex);
     static const int server = start_server();
-    const Request request{kernel, places.size(), image.size(), tensors};
+    const Request request{kernel, formula, places.size(), image.size(), tensors};
     send(server, &request, sizeof request);
     send(server, places.data(), places.size() * sizeof(uint64_t));
     send(server, image.data(), image.size());
@@ -101,8 +100,7 @@ int64_t bytes_of(const kernels::Operand& operand, const kernels::Geometry& geome
 
 template <Request::Kernel kKernel>
 void launch_there(const kernels::Launch& given, kernels::Services& /*services*/) {
-  constexpr auto kParamSizes = kernels::Catalog::table(
-      []<class F>(std::type_identity<F>) { return sizeof(typename F::Params); });
+  static const auto formulas = all_formulas();
   kernels::Launch launch = given;
   const kernels::Geometry& geometry = launch.geometry;
   Parcel parcel(&launch, sizeof launch);
@@ -124,8 +122,8 @@ void launch_there(const kernels::Launch& given, kernels::Services& /*services*/)
   parcel.add(geometry.offsets, (geometry.rows + 1) * 8, false);
   parcel.add(geometry.order, geometry.length * 8, false);
   parcel.add(launch.health, int64_t{kernels::kHealthWords} * 8, true);
-  parcel.add(launch.params, kParamSizes[launch.formula], false);
-  parcel.exchange(kKernel);
+  parcel.add(launch.params, launch.formula->params_size, false);
+  parcel.exchange(kKernel, 0, std::ranges::find(formulas, launch.formula) - formulas.begin());
 }
 
 void list_there(Request::Kernel kernel, std::span<const kernels::Flat> tensors, const void* other,
@@ -133,7 +131,7 @@ void list_there(Request::Kernel kernel, std::span<const kernels::Flat> tensors, 
   std::vector<const void*> operands(1 + tensors.size_bytes() / sizeof other, other);
   std::memcpy(static_cast<void*>(&operands[1]), tensors.data(), tensors.size_bytes());
   Parcel parcel(static_cast<void*>(operands.data()), operands.size() * sizeof other);
-  parcel.add(operands[0], other_bytes, kernel == Request::kSurvey);
+  parcel.add(operands[0], other_bytes, kernel == Request::kScanNorms);
   for (size_t k = 0; k < tensors.size(); ++k) {
     parcel.add(operands[1 + k * sizeof(kernels::Flat) / sizeof other],
                tensors[k].count * kernels::size_of(tensors[k].dtype), kernel == Request::kRescale);
@@ -146,8 +144,8 @@ void list_there(Request::Kernel kernel, std::span<const kernels::Flat> tensors, 
 const kernels::Backend* backend() {
   static constexpr kernels::Backend kBackend{
       "remote", launch_there<Request::kRun>, launch_there<Request::kDraw>,
-      [](const kernels::Survey& list, kernels::Services& /*services*/) {
-        list_there(Request::kSurvey, list.tensors, list.results,
+      [](const kernels::NormScan& list, kernels::Services& /*services*/) {
+        list_there(Request::kScanNorms, list.tensors, list.results,
                    std::ssize(list.tensors) * int64_t{sizeof(math::Magnitudes)});
       },
       [](const kernels::Rescaling& list, kernels::Services& /*services*/) {

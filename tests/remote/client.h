@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/backend.h"
+#include "backends/common/backend.h"
 
 namespace rlguard::test::remote {
 

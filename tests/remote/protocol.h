@@ -9,6 +9,10 @@
 
 #include <cstdint>
 #include <stdexcept>
+#include <vector>
+
+#include "backends/common/catalog.h"
+#include "rlguard/math/kernel_table.h"
 
 namespace rlguard::test::remote {
 
@@ -16,13 +20,21 @@ namespace rlguard::test::remote {
 inline constexpr uint64_t kAlignment = 64;
 
 struct Request {
-  enum Kernel : uint8_t { kRun, kDraw, kSurvey, kRescale };
+  enum Kernel : uint8_t { kRun, kDraw, kScanNorms, kRescale };
 
   Kernel kernel;
+  uint64_t formula;  ///< Its place among `all_formulas`.
   uint64_t pointers, bytes;
   uint64_t
       tensors;  ///< Of a list, whose image is a pointer to the results or the root, then the Flats.
 };
+
+inline std::vector<const kernels::KernelTable*> all_formulas() {
+  std::vector<const kernels::KernelTable*> all;
+  kernels::Catalog::each(
+      [&]<class F>(std::type_identity<F>) { all.push_back(&kernels::kernels_of<F>); });
+  return all;
+}
 
 /// False at the end of the stream.
 inline bool receive(int file, void* data, size_t size) {

@@ -2,8 +2,8 @@
 #include <cstdio>
 #include <vector>
 
+#include "backends/common/tensor_list.h"
 #include "kernels/host.h"
-#include "kernels/tensor_list.h"
 #include "remote/protocol.h"
 
 using namespace rlguard;
@@ -14,15 +14,16 @@ namespace {
 void serve(const kernels::Backend& backend, const Request& request, char* image) {
   test::HostServices services;
   if (request.kernel == Request::kRun || request.kernel == Request::kDraw) {
-    (request.kernel == Request::kRun ? backend.run : backend.draw)(
-        *reinterpret_cast<kernels::Launch*>(image), services);
-    return;
+    auto& launch = *reinterpret_cast<kernels::Launch*>(image);
+    static const auto formulas = all_formulas();
+    launch.formula = formulas[request.formula];
+    return (request.kernel == Request::kRun ? backend.run : backend.draw)(launch, services);
   }
   void* other = *reinterpret_cast<void**>(image);
   const std::span tensors(reinterpret_cast<const kernels::Flat*>(image + sizeof other),
                           request.tensors);
-  if (request.kernel == Request::kSurvey)
-    return backend.survey({tensors, static_cast<math::Magnitudes*>(other)}, services);
+  if (request.kernel == Request::kScanNorms)
+    return backend.scan_norms({tensors, static_cast<math::Magnitudes*>(other)}, services);
   backend.rescale({tensors, static_cast<const double*>(other)}, services);
 }
 

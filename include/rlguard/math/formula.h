@@ -65,7 +65,7 @@ RLGUARD_INLINE Place<V> find_first(Run& run, Test holds) {
 
 /// A bad value that a formula found itself; `kind` is kNoFault if there is none.
 template <class V>
-struct Finding {
+struct BadValue {
   V kind, argument;
   Place<V> place;
   RLGUARD_FIELDS(kind, argument, place);
@@ -98,75 +98,55 @@ struct Row {
   Array<W, F::kRowOutputs> out;
   W saturated;
   W remap;  ///< Nonzero if what an early map wrote is wrong.
-  Finding<W> fault;
+  BadValue<W> fault;
   RLGUARD_FIELDS(in, used, poison, out, saturated, remap, fault);
 };
 
 template <class At>
-inline constexpr bool kIsUsual = requires { requires At::kUsual; };
+inline constexpr bool kIsUnclamped = requires { requires At::kUnclamped; };
 
-/// The defaults that a formula overrides. For each row, a driver calls:
+/// What all shapes share. A formula derives from one of those in shapes.h, and overrides the counts
+/// and types that it needs.
 ///
-///   prepare(params, row inputs) -> Plan   constants for `scan` and for an early `map`
-///   scan(params, plan, run) -> State      on each short run of the row; then `merge(a, b)`
-///   pool(params, state, counts) -> Total  only if all rows are reduced together; then `merge`
-///   plan_row(params, state, used) -> Plan only if pooled rows are mapped on plans of their own
-///   finish(params, state or total, row) -> Plan
-///   map(params, plan, run)                on each run, if there are outputs
+/// Its `reduce` and `map` are given a run: a few positions of one row, in lanes V of the compute
+/// type T. Its other steps work on whole rows, in lanes W that are float64 where the device has it.
 ///
-/// `run.each(body)` calls `body(at)` for each position, as often as a formula likes, and
-/// `run.used()` counts the used ones. (`each_rarely` is the same, built for size.) `at[k]` is input
-/// k. `at.add`, `at.lower` and `at.raise` update a sum, minimum or maximum; `at.put(k, value)`
-/// writes output k; `at.clamped(mask)` and `at.saturated(mask)` count for the health. All of these
-/// ignore positions that are not used, but for `at.add_unmasked`, which is for terms that have been
-/// through `at.if_used`.
+///   run.each(body)                   calls `body(at)` for each position, as often as is needed
+///   run.each_rarely(body)            the same, built for size
+///   run.each_in_blocks(body, close)  a later `each` that calls `close()` every few dozen values
+///   run.used()                       counts the used positions
+///   run.reaches(position)            false only if that position of the row is not in the run
 ///
-/// `run.each_in_blocks(body, close)` is a later `each` that also calls `close()` every few dozen
-/// values and at the end, so that a long run can add its sums up in two levels.
-/// `run.reaches(position)` is false only if that position of the row is not in the run.
+/// The first four of these ignore positions that are masked or bad:
 ///
-/// `at.stash(k, value)` keeps a value, which `at[k]` then reads; k counts on from the inputs.
-/// `run.recur(k, last, step)` solves x = step(at)(x at the next used position) backward along the
-/// row, from `last` beyond its end, and stashes as k each position's next x. `step` gives an
-/// Affine.
+///   at.add, at.lower, at.raise            update a sum, a minimum or a maximum
+///   at.put(k, value)                      writes output k
+///   at.clamped(mask), at.saturated(mask)  count for the health
+///   at.if_used(x)                         x or 0, for several calls of `at.add_unmasked`
+///   at[k]                                 input k, or beyond the inputs a temporary...
+///   at.store_temp(k, value)               ... that this has stored
 ///
-/// A formula with `usual_gap(params)` may be given positions for which `kIsUsual` holds: there,
-/// inputs 0 and 1 differ by no more than that, so it can leave out a clamp. Its other inputs are
-/// not screened there: if one is not finite, the formula must come to call `each_rarely`.
-///
-/// Runs have lanes V of the compute type T. Rows have wide lanes W: float64 where there is one.
+/// A formula with `unclamped_range(params)` may be given positions for which `kIsUnclamped` holds:
+/// there, inputs 0 and 1 differ by no more than that, so it can leave out a clamp. Its other inputs
+/// are not screened there: if one is not finite, the formula must come to call `each_rarely`.
 struct Formula {
-  static constexpr int kStashes = 0;
+  static constexpr int kTemps = 0;
   static constexpr int kOutputs = 0;
   static constexpr int kRowInputs = 0;
   static constexpr int kRowOutputs = 0;
-  /// Whether `map` can go beside `scan`, on the plan from `prepare`. It is then repeated only for
-  /// rows that are dropped or that set `remap`.
-  static constexpr bool kMapsEarly = false;
-  /// Whether `finish` may set `remap`.
-  static constexpr bool kRemaps = false;
-  /// False if `scan` adds up only in blocks: its runs may then be long without losing accuracy.
-  static constexpr bool kAdds = true;
-  /// Whether the health counts each row as one position, judged by `finish`.
-  static constexpr bool kCountsRows = false;
-
-  /// Whether `map` calls `recur`. Errors build up along a row, so the CPU and CUDA then use
-  /// float64.
-  static constexpr bool kRecurs = false;
   /// How many leading fields of the plan from `plan_row` are written out for each row.
   static constexpr int kSavedPlanFields = 0;
-  /// Whether "propagate" makes all that a late map writes in a flawed row NaN.
-  static constexpr bool kPoisonsRows = true;
-  /// Whether a bad position is written as NaN under every policy.
-  static constexpr bool kMarksSkipped = false;
-
   /// The input that holds a behaviour policy's log-probs. There kStandIn, as rounded to the input's
   /// dtype, counts as -inf.
   static constexpr int kBehaviorInput = -1;
+  /// What the outputs hold at a bad position that is skipped.
+  static constexpr double kSkipped = 0;
 
   struct Params {};
+  /// What `reduce` gives. It needs a `merge(a, b)`.
   template <class V>
   using State = Nothing<V>;
+  /// The constants of a row.
   template <class V>
   using Plan = Nothing<V>;
 

@@ -1,41 +1,12 @@
 // The mask and the bad-value policy, as every driver applies them around a formula.
 #pragma once
 
-#include "rlguard/math/formula.h"
+#include "rlguard/math/shapes.h"
 
 namespace rlguard::math {
 
 /// Saved healths hold these numbers, and 3 for "raise".
 enum class Policy : uint8_t { kSkip = 0, kSkipRow = 1, kPropagate = 2, kGuard = 4 };
-
-template <class F, class V>
-using StateOf = typename F::template State<V>;
-template <class F, class V>
-using PlanOf = typename F::template Plan<V>;
-
-template <class F>
-inline constexpr bool kScans = !std::is_empty_v<StateOf<F, float>>;
-/// Such a formula always pools its rows, and finishes a Total in place of a State.
-template <class F>
-inline constexpr bool kHasTotal = requires { typename F::template Total<float>; };
-template <class F>
-inline constexpr bool kPlansRows = requires(typename F::Params params, StateOf<F, double> state) {
-  F::template plan_row<float>(params, state, 0.0);
-};
-template <class F>
-inline constexpr bool kFinishes = kScans<F> || !F::kMapsEarly;
-
-template <class F, class V>
-struct TotalType {
-  using Type = StateOf<F, V>;
-};
-template <class F, class V>
-  requires kHasTotal<F>
-struct TotalType<F, V> {
-  using Type = typename F::template Total<V>;
-};
-template <class F, class V>
-using TotalOf = typename TotalType<F, V>::Type;
 
 template <class V>
 RLGUARD_INLINE MaskOf<V> in_domain(Domain domain, V x) {
@@ -94,16 +65,10 @@ RLGUARD_INLINE Record<V, S> merge(const Record<V, S>& a, const Record<V, S>& b) 
           merge_unless_empty(a.state, x.used, b.state, y.used)};
 }
 
-template <class F, class T>
-inline constexpr bool kPrepares =
-    requires(typename F::Params params, Array<double, F::kRowInputs> in) {
-      F::template prepare<T>(params, in);
-    };
-
 template <class F, class T, class W>
 RLGUARD_INLINE PlanOf<F, W> prepare_row(const typename F::Params& params,
                                         const Array<W, F::kRowInputs>& in) {
-  if constexpr (kPrepares<F, T>) {
+  if constexpr (kPrepares<F>) {
     return F::template prepare<T>(params, in);
   } else {
     return zeroed<W, PlanOf<F, W>>();
@@ -121,14 +86,14 @@ RLGUARD_INLINE Counts<W> admit(Policy policy, const Counts<W>& counts, MaskOf<W>
 /// What the outputs hold at a bad position.
 template <class F>
 RLGUARD_INLINE double bad_fill(Policy policy) {
-  return F::kMarksSkipped || policy == Policy::kPropagate ? kNan : 0;
+  return policy == Policy::kPropagate ? kNan : F::kSkipped;
 }
 
 /// What an admitted row adds to the pool.
 template <class F, class T, class W>
 RLGUARD_INLINE PoolRecord<F, W> pool_row(const typename F::Params& params,
                                          const RowRecord<F, W>& row) {
-  if constexpr (kHasTotal<F>) {
+  if constexpr (IsTotalReduction<F>) {
     Counts<W> counts = row.counts;
     const TotalOf<F, W> total = F::template pool<T>(params, row.state, counts);
     return {counts, total};
@@ -162,7 +127,7 @@ RLGUARD_INLINE Array<W, F::kSavedPlanFields> saved_plan(const PlanOf<F, W>& plan
 }
 
 template <class F, class W>
-struct Verdict {
+struct RowResult {
   Row<F, W> row;
   PlanOf<F, W> plan;
   W poison;
@@ -170,45 +135,45 @@ struct Verdict {
 
 /// Finishes an admitted row, or the pool.
 template <class F, class T, class W>
-RLGUARD_INLINE Verdict<F, W> conclude(const typename F::Params& params, Policy policy,
-                                      const PoolRecord<F, W>& record, MaskOf<W> flawed,
-                                      const Array<W, F::kRowInputs>& in) {
-  Verdict<F, W> verdict{zeroed<W, Row<F, W>>(), zeroed<W, PlanOf<F, W>>(), W(0)};
-  Row<F, W>& row = verdict.row;
+RLGUARD_INLINE RowResult<F, W> conclude(const typename F::Params& params, Policy policy,
+                                        const PoolRecord<F, W>& record, MaskOf<W> flawed,
+                                        const Array<W, F::kRowInputs>& in) {
+  RowResult<F, W> result{zeroed<W, Row<F, W>>(), zeroed<W, PlanOf<F, W>>(), W(0)};
+  Row<F, W>& row = result.row;
   row.in = in;
   row.used = record.counts.used;
   row.poison = poison_of<W>(policy, flawed);
-  if constexpr (kFinishes<F>) {
+  if constexpr (!IsMap<F>) {
     const auto state = zero_if_unused(record.state, row.used);
     if constexpr (std::is_empty_v<PlanOf<F, W>> || kPlansRows<F>) {
       F::template finish<T>(params, state, row);
     } else {
-      verdict.plan = F::template finish<T>(params, state, row);
+      result.plan = F::template finish<T>(params, state, row);
     }
     if (policy == Policy::kPropagate) {
       const W poison = row.poison + only(row.fault.kind > W(0), W(kNan));
       repeat<F::kRowOutputs>([&](int k) { row.out[k] = row.out[k] + poison; });
-      if (F::kPoisonsRows) verdict.poison = poison;
+      if (kPoisonsRows<F>) result.poison = poison;
     } else if (policy == Policy::kGuard) {
       repeat<F::kRowOutputs>([&](int k) {
         if (F::needs_values(params, k))
           row.out[k] = select(flawed && row.used == W(0), W(kNan), row.out[k]);
       });
-      if constexpr (!F::kCountsRows && F::kRowInputs > 0 && F::kRowOutputs > 0) {
+      if constexpr (!IsLogitReduction<F> && F::kRowInputs > 0 && F::kRowOutputs > 0) {
         // A loss with a bad denominator.
         row.out[0] = select(row.fault.kind > W(0), W(kNan), row.out[0]);
       }
     }
   } else {
-    verdict.plan = prepare_row<F, T>(params, in);
+    result.plan = prepare_row<F, T>(params, in);
   }
-  return verdict;
+  return result;
 }
 
 /// What the health says of a finished row.
 template <class F, class W>
 RLGUARD_INLINE Counts<W> reported(const Counts<W>& counts, const Row<F, W>& row) {
-  if constexpr (F::kCountsRows) {
+  if constexpr (IsLogitReduction<F>) {
     const MaskOf<W> kept = counts.kept > W(0);
     return {one_if<W>(kept), one_if<W>(kept && row.fault.kind == W(0)), W(0), row.saturated};
   } else {

@@ -1,47 +1,42 @@
 // What the formulas over a vocabulary share: bans, bad rows, and a softmax at any temperature.
 #pragma once
 
-#include "rlguard/math/formula.h"
 #include "rlguard/math/scaled.h"
+#include "rlguard/math/shapes.h"
 
 namespace rlguard::math {
 
 /// Float lanes hold every token up to here.
 inline constexpr int64_t kLargestVocabulary = 1 << 24;
 
-/// The base of formulas whose inputs are rows of logits, in which -inf is no fault.
-struct OverVocabulary : Formula {
-  RLGUARD_INLINE static constexpr Domain domain(int /*input*/) { return Domain::kUnchecked; }
-};
-
 template <class V>
-RLGUARD_INLINE Finding<V> no_flaw() {
+RLGUARD_INLINE BadValue<V> no_flaw() {
   return {V(kNoFault), V(0), {V(kInfinity), V(kInfinity)}};
 }
 
 /// The first NaN or +inf of input `k` in a run.
 template <class Run, class V = typename Run::Lanes>
-RLGUARD_INLINE Finding<V> find_flaw(Run& run, int k) {
-  Finding<V> flaw{V(kNoFault), V(k),
-                  find_first(run, [&](auto& at) { return !(at[k] < V(kInfinity)); })};
+RLGUARD_INLINE BadValue<V> find_flaw(Run& run, int k) {
+  BadValue<V> flaw{V(kNoFault), V(k),
+                   find_first(run, [&](auto& at) { return !(at[k] < V(kInfinity)); })};
   run.each_rarely(
       [&](auto& at) { at.add(flaw.kind, only(at.place() == flaw.place, fault_of(at[k]))); });
   return flaw;
 }
 
 template <class V>
-RLGUARD_INLINE Finding<V> earlier_flaw(const Finding<V>& a, const Finding<V>& b) {
+RLGUARD_INLINE BadValue<V> earlier_flaw(const BadValue<V>& a, const BadValue<V>& b) {
   return select_fields<V>(a.place < b.place, a, b);
 }
 
 /// A fault of a whole row, if `is_bad`: `value` is that of the given argument.
 template <class W>
-RLGUARD_INLINE Finding<W> row_fault(MaskOf<W> is_bad, W value, int argument) {
+RLGUARD_INLINE BadValue<W> row_fault(MaskOf<W> is_bad, W value, int argument) {
   return {only(is_bad, fault_of(value)), W(argument), {W(0), W(0)}};
 }
 
 template <class W, class... Rest>
-RLGUARD_INLINE Finding<W> first_fault(const Finding<W>& first, const Rest&... rest) {
+RLGUARD_INLINE BadValue<W> first_fault(const BadValue<W>& first, const Rest&... rest) {
   if constexpr (sizeof...(rest) == 0) {
     return first;
   } else {
@@ -51,7 +46,7 @@ RLGUARD_INLINE Finding<W> first_fault(const Finding<W>& first, const Rest&... re
 
 /// Gives a row its fault, unless it is masked out, and says whether it has one.
 template <class F, class W>
-RLGUARD_INLINE MaskOf<W> judge(Row<F, W>& row, const Finding<W>& fault) {
+RLGUARD_INLINE MaskOf<W> epilogue(Row<F, W>& row, const BadValue<W>& fault) {
   row.fault = fault;
   row.fault.kind = only(row.used > W(0), fault.kind);
   return row.fault.kind > W(0);
@@ -100,10 +95,10 @@ struct Weigher {
 template <class V>
 struct Softmax {
   V high, temperature, sum, moment;
-  Finding<V> flaw;
+  BadValue<V> flaw;
   RLGUARD_FIELDS(high, temperature, sum, moment, flaw);
 
-  RLGUARD_INLINE Finding<V> fault(V lowest, int argument) const {
+  RLGUARD_INLINE BadValue<V> fault(V lowest, int argument) const {
     return first_fault<V>(flaw, row_fault(high <= lowest, high, argument));
   }
 };

@@ -33,7 +33,7 @@ RLGUARD_INLINE Centring<W> centring(const Moments<W>& m) {
 
 /// The moments of input `k` over a run, by two passes.
 template <class Run, class V = typename Run::Lanes>
-RLGUARD_INLINE Moments<V> scan_moments(Run& run, int k) {
+RLGUARD_INLINE Moments<V> reduce_moments(Run& run, int k) {
   const V count = run.used();
   V low(kInfinity), high(-kInfinity), plain(0);
   run.each([&](auto& at) {
@@ -151,9 +151,9 @@ struct Comoments {
 
 /// The comoments of inputs `a` and `b` over a run.
 template <class Run, class V = typename Run::Lanes>
-RLGUARD_INLINE Comoments<V> scan_comoments(Run& run, int a, int b) {
+RLGUARD_INLINE Comoments<V> reduce_comoments(Run& run, int a, int b) {
   using T = typename Run::Real;
-  Comoments<V> m{scan_moments(run, a), scan_moments(run, b), V(0)};
+  Comoments<V> m{reduce_moments(run, a), reduce_moments(run, b), V(0)};
   const Centring<V> x = centring<T>(m.x);
   const Centring<V> y = centring<T>(m.y);
   run.each([&](auto& at) { at.add(m.products, x(at[a]) * y(at[b])); });

@@ -5,7 +5,7 @@
 
 namespace rlguard::math {
 
-/// Beyond e to this power, kLift no longer keeps a product from underflowing.
+/// Beyond e to this power, kPrescale no longer keeps a product from underflowing.
 inline constexpr double kPlainRange = 22;
 
 /// Inputs: log_probs, old_log_probs, advantages, weights.
@@ -23,7 +23,7 @@ struct PolicyObjective {
     bool weighted;
   };
 
-  static double usual_gap(const Params& params) { return min(params.clamp, kPlainRange); }
+  static double unclamped_range(const Params& params) { return min(params.clamp, kPlainRange); }
 };
 
 /// -A * w, exactly.
@@ -47,14 +47,14 @@ class Ratio {
   }
 
  protected:
-  /// A cost is minus the advantage, times kLift.
+  /// A cost is minus the advantage, times kPrescale.
   struct Token {
     V cost, weighted_cost, ratio;
   };
 
   template <class At>
   RLGUARD_INLINE V log_ratio(At& at) const {
-    return kIsUsual<At> ? at[0] - at[1] : within(at[0] - at[1], limit_);
+    return kIsUnclamped<At> ? at[0] - at[1] : within(at[0] - at[1], limit_);
   }
 
   template <class At>
@@ -64,10 +64,10 @@ class Ratio {
 
   template <class At>
   RLGUARD_INLINE Token token(At& at) const {
-    const V cost = at[2] * V(-kLift);
+    const V cost = at[2] * V(-kPrescale);
     V weighted_cost = cost * at[3];
     V exponent = log_ratio(at);
-    if (!kIsUsual<At> && leaves_plain_range_) {
+    if (!kIsUnclamped<At> && leaves_plain_range_) {
       weighted_cost = select(abs(exponent) > V(kPlainRange), V(kNan), weighted_cost);
       exponent = within(exponent, V(kNormalExponent<T>));
     }

@@ -3,30 +3,29 @@
 // An Objective has kInputs, kTerms (the loss, then its metrics) and Params, and `On<T, V>(params)`
 // binds it to a lane type. That gives, for a position `at`:
 //
-//   terms(at)          the terms, with the loss times kLift; one that is not finite is asked for
-//   exact_term(at, k)  again through this, which gives it as a Scaled
-//   slope(at)          the loss's derivative in input 0, times kLift; and likewise
-//   exact_slope(at)
+//   terms(at)          the terms, with the loss times kPrescale; one that is not finite is asked
+//   for exact_term(at, k)  again through this, which gives it as a Scaled slope(at)          the
+//   loss's derivative in input 0, times kPrescale; and likewise exact_slope(at)
 //
 // `Objective::term(k)` says what values term k takes. An objective that
-// clamps a log-ratio also has `is_clamped(at)`, and a `usual_gap(params)` within which that is
-// false.
+// clamps a log-ratio also has `is_clamped(at)`, and a `unclamped_range(params)` within which that
+// is false.
 #pragma once
 
 #include "rlguard/math/big_sum.h"
-#include "rlguard/math/formula.h"
+#include "rlguard/math/shapes.h"
 
 namespace rlguard::math {
 
 /// Plain products are formed this much too large. Then only overflow, which is easy to see, can
 /// spoil them: none underflows on the way to a result that fits.
-inline constexpr double kLift = 0x1p56;
+inline constexpr double kPrescale = 0x1p56;
 
-/// What turns a lifted slope into a gradient; NaN if kLift is no protection at this scale.
+/// What turns a prescaled slope into a gradient; NaN if kPrescale is no protection at this scale.
 template <class V>
-RLGUARD_INLINE V unlifted(V scale) {
+RLGUARD_INLINE V undo_prescale(V scale) {
   const MaskOf<V> usual = (abs(scale) >= V(0x1p-70) && abs(scale) <= V(0x1p24)) || scale == V(0);
-  return select(usual, scale * V(1 / kLift), V(kNan));
+  return select(usual, scale * V(1 / kPrescale), V(kNan));
 }
 
 enum class Term : uint8_t {
@@ -49,7 +48,7 @@ struct LossParams {
 };
 
 template <class Objective>
-concept ClampsLogRatio = requires { &Objective::usual_gap; };
+concept ClampsLogRatio = requires { &Objective::unclamped_range; };
 
 template <class Objective>
 inline constexpr int kBehaviorInputOf = -1;
@@ -59,13 +58,13 @@ inline constexpr int kBehaviorInputOf<Objective> = Objective::kBehaviorInput;
 
 template <class On, class At>
 RLGUARD_INLINE void count_clamped(const On& objective, At& at) {
-  if constexpr (!kIsUsual<At>) at.clamped(objective.is_clamped(at));
+  if constexpr (!kIsUnclamped<At>) at.clamped(objective.is_clamped(at));
 }
 
 /// `x`, or 0 where the objective clamps the log-ratio.
 template <class On, class At, class V>
 RLGUARD_INLINE V unless_clamped(const On& objective, At& at, V x) {
-  if constexpr (kIsUsual<At>) {
+  if constexpr (kIsUnclamped<At>) {
     return x;
   } else {
     return unless(objective.is_clamped(at), x);
@@ -86,7 +85,7 @@ RLGUARD_INLINE LossTotal<V, N> merge(const LossTotal<V, N>& a, const LossTotal<V
 
 /// `plain` where it is finite, and otherwise `exact`.
 template <class V>
-RLGUARD_INLINE V mended(V plain, const Scaled<V>& exact) {
+RLGUARD_INLINE V finite_or_exact(V plain, const Scaled<V>& exact) {
   return select(is_finite(plain), plain, value_of(exact));
 }
 
@@ -107,7 +106,7 @@ template <class Run, class Plain, class Exact, class V = typename Run::Lanes>
 RLGUARD_INLINE void put_saturated(Run& run, Plain plain, Exact exact) {
   const V largest(kLargest<typename Run::Real>);
   put_with_care(run, plain, [&](auto& at) {
-    const V value = mended(plain(at), exact(at));
+    const V value = finite_or_exact(plain(at), exact(at));
     at.saturated(abs(value) > largest);
     return within(value, largest);
   });
@@ -116,7 +115,7 @@ RLGUARD_INLINE void put_saturated(Run& run, Plain plain, Exact exact) {
 /// The base of a loss's forward formula. Row input: the given denominator.
 /// Row outputs: the loss; what it was divided by, or 0 if it has no gradient; the metrics.
 template <class Objective>
-struct ReducedLoss : Formula {
+struct ReducedLoss : TotalReduction {
   static constexpr int kTerms = Objective::kTerms;
   static constexpr int kInputs = Objective::kInputs;
   static constexpr int kRowInputs = 1;
@@ -167,13 +166,12 @@ template <class Objective>
 struct TokenLoss : ReducedLoss<Objective> {
   static constexpr int kTerms = Objective::kTerms;
   static constexpr int kOutputs = 1;
-  static constexpr bool kMapsEarly = true;
   using Params = LossParams<Objective>;
 
-  static double usual_gap(const Params& params)
+  static double unclamped_range(const Params& params)
     requires ClampsLogRatio<Objective>
   {
-    return Objective::usual_gap(params.objective);
+    return Objective::unclamped_range(params.objective);
   }
 
   template <class V>
@@ -182,7 +180,7 @@ struct TokenLoss : ReducedLoss<Objective> {
   using Plan = Nothing<V>;
 
   template <class Run, class V>
-  RLGUARD_INLINE static State<V> scan(const Params& params, const Plan<V>& /*plan*/, Run& run) {
+  RLGUARD_INLINE static State<V> reduce(const Params& params, const Plan<V>& /*plan*/, Run& run) {
     const auto objective = typename Objective::template On<typename Run::Real, V>(params.objective);
     auto plain = from_fields<Array<V, kTerms>>([](int) { return V(0); });
     run.each([&](auto& at) RLGUARD_ALWAYS {
@@ -192,7 +190,7 @@ struct TokenLoss : ReducedLoss<Objective> {
         if (Objective::term(k) != Term::kZero) at.add(plain[k], terms[k]);
       });
     });
-    plain[0] = plain[0] * V(1 / kLift);
+    plain[0] = plain[0] * V(1 / kPrescale);
     State<V> sums{};
     repeat<kTerms>([&](int k) {
       sums[k] = Objective::term(k) != Term::kAny
@@ -206,7 +204,7 @@ struct TokenLoss : ReducedLoss<Objective> {
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& /*plan*/, Run& run) {
     const auto objective = typename Objective::template On<typename Run::Real, V>(params.objective);
     put_saturated(
-        run, [&](auto& at) RLGUARD_ALWAYS { return objective.terms(at)[0] * V(1 / kLift); },
+        run, [&](auto& at) RLGUARD_ALWAYS { return objective.terms(at)[0] * V(1 / kPrescale); },
         [&](auto& at) { return objective.exact_term(at, 0); });
   }
 };
@@ -215,7 +213,7 @@ struct TokenLoss : ReducedLoss<Objective> {
 template <class V>
 struct GradientScale {
   V live;
-  V plain;  ///< Through `unlifted`; 0 unless live.
+  V plain;  ///< Through `undo_prescale`; 0 unless live.
   Scaled<V> exact;
   RLGUARD_FIELDS(live, plain, exact);
 };
@@ -227,29 +225,28 @@ RLGUARD_INLINE GradientScale<W> gradient_scale(const Reduction& reduction, const
   const W scale = in[0] / (in[1] * count);
   const MaskOf<W> live = !(in[1] == W(0)) && in[2] > W(0);
   return {one_if<W>(live),
-          only(live, select(scale == W(0) && abs(in[0]) > W(0), W(kNan), unlifted(scale))),
+          only(live, select(scale == W(0) && abs(in[0]) > W(0), W(kNan), undo_prescale(scale))),
           scaled(in[0]) / (scaled(in[1]) * scaled(count))};
 }
 
 /// Last input: the incoming gradient per token, or 1. Row inputs: the incoming gradient of a
 /// reduced loss, or 1; the divisor that TokenLoss gave, or 1; the row's used tokens, or 1.
 template <class Objective>
-struct TokenLossGradient : Formula {
+struct TokenLossGradient : Map {
   static constexpr int kInputs = Objective::kInputs + 1;
   static constexpr int kOutputs = 1;
   static constexpr int kRowInputs = 3;
   static constexpr int kBehaviorInput = kBehaviorInputOf<Objective>;
-  static constexpr bool kMapsEarly = true;
   using Params = LossParams<Objective>;
 
   RLGUARD_INLINE static constexpr Domain domain(int k) {
     return k < Objective::kInputs ? Domain::kFinite : Domain::kUnchecked;
   }
 
-  static double usual_gap(const Params& params)
+  static double unclamped_range(const Params& params)
     requires ClampsLogRatio<Objective>
   {
-    return Objective::usual_gap(params.objective);
+    return Objective::unclamped_range(params.objective);
   }
 
   template <class V>
@@ -266,7 +263,7 @@ struct TokenLossGradient : Formula {
     const MaskOf<V> live = plan.live > V(0);
     const auto put = [&](auto plain, auto exact_scale) {
       put_with_care(run, plain, [&](auto& at) {
-        return only(live, mended(plain(at), objective.exact_slope(at) * exact_scale(at)));
+        return only(live, finite_or_exact(plain(at), objective.exact_slope(at) * exact_scale(at)));
       });
     };
     if (!params.reduction.per_token) {
@@ -276,14 +273,18 @@ struct TokenLossGradient : Formula {
     // A saturated loss has no gradient; the zero is NaN wherever it may have been.
     put(
         [&](auto& at) RLGUARD_ALWAYS {
-          return only(live, objective.slope(at) * unlifted(at[kInputs - 1]) +
+          return only(live, objective.slope(at) * undo_prescale(at[kInputs - 1]) +
                                 objective.terms(at)[0] * V(0));
         },
         [&](auto& at) {
-          const V loss = mended(objective.terms(at)[0] * V(1 / kLift), objective.exact_term(at, 0));
+          const V loss = finite_or_exact(objective.terms(at)[0] * V(1 / kPrescale),
+                                         objective.exact_term(at, 0));
           return scaled(at[kInputs - 1] * one_if<V>(is_finite(loss)));
         });
   }
 };
+
+template <class Objective>
+using TokenLossFormulas = FormulaList<TokenLoss<Objective>, TokenLossGradient<Objective>>;
 
 }  // namespace rlguard::math

@@ -120,8 +120,7 @@ TEST_F(Errors, Temperature) {
                  "tensor, but got int64");
 
   EXPECT_REFUSED(TypeError, apply_temperature(x, {}),
-                 "apply_temperature: temperature must be a bool, integer or floating tensor, but "
-                 "got no tensor");
+                 "apply_temperature: temperature must be a number or a tensor, but got neither");
   EXPECT_REFUSED(ValueError, apply_temperature(x, ones({3})),
                  "apply_temperature: temperature must hold one value for each row of logits [2, "
                  "3], but got shape [3]");

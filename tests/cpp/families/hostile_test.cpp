@@ -14,9 +14,9 @@ class Hostile : public SubjectTest {
   at::Tensor tensor_for(const std::string& name, std::vector<int64_t> shape, Dice& dice) const {
     const int64_t positions = shape[0];
     const bool indexes =
-        name == "tokens" || name == "groups" || name == "offsets" || name.ends_with("count");
-    if (name == "tokens" || name.ends_with("_tensor") || name == "bootstrap" ||
-        name == "temperature" || (name == "mask" && dice.one_in(4)))
+        name == "tokens" || name == "groups_tensor" || name == "offsets" || name.ends_with("count");
+    if (name == "tokens" || (name.ends_with("_tensor") && !indexes) || name == "bootstrap" ||
+        (name == "mask" && dice.one_in(4)))
       shape.pop_back();
     if (dice.one_in(30)) shape.push_back(dice.below(3));
     at::Tensor values = normal(shape, dice.below(100)).mul(indexes ? 4 : 1);
@@ -48,7 +48,7 @@ class Hostile : public SubjectTest {
     if (type == "float[]?") return std::vector{number(), number()};
     if (type == "int[]?") return std::vector{dice.below(9) - 3, dice.below(9)};
     if (type.starts_with("float")) return number();
-    if (type.starts_with("int") || type == "SymInt")
+    if (type.starts_with("int") || type.starts_with("SymInt"))
       return dice.pick<int64_t>({0, 1, -1, 2, -3, INT64_MAX, INT64_MIN});
     if (type == "bool") return dice.one_in(2);
     if (name == "on_nonfinite") return dice.pick({"skip", "skip_row", "propagate", "raise"});

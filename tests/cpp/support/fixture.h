@@ -7,8 +7,8 @@
 #include <optional>
 #include <string>
 
-#include "ops/scoped_backend.h"
 #include "rlguard/faults.h"
+#include "runtime/scoped_backend.h"
 #include "support/subject.h"
 #include "support/tensors.h"
 

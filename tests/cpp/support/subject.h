@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/backend.h"
+#include "backends/common/backend.h"
 
 namespace rlguard::test {
 

@@ -1,0 +1,134 @@
+"""What is measured. A new benchmark is an `Operation`, and an entry here."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from bench.speed import operations as ops
+from bench.speed import smaller_operations as small
+from bench.speed import vocabulary
+from bench.speed.data import Layout
+from bench.speed.grpo_step import GRPO_STEP
+from bench.speed.operations import Operation
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A row of the first table: every side, on one layout."""
+
+    operation: Operation
+    layout: Layout
+    speedup_over_compile: float | None = None  # A target: at least this.
+    speedup_over_verl: float | None = None  # Likewise, where verl is installed.
+    speedup_over_eager: float | None = None
+    slowdown_from_floor: float | None = None  # A target: at most this.
+
+    def __str__(self) -> str:
+        return f"{self.operation.name}, {self.layout}"
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Rows of the second table: rlguard alone, on layouts that are compared with the first."""
+
+    operation: Operation
+    layouts: list[Layout]
+
+    def __str__(self) -> str:
+        return f"{self.operation.name}, layouts"
+
+
+TOKENS = Layout((512, 8192))
+ROWS = replace(TOKENS, dim=-1)
+COLUMNS = replace(TOKENS, dim=0)
+VERL_TOKENS = replace(TOKENS, mask_dtype=torch.int64)  # As verl holds it; its GAE refuses bool.
+LOGITS = Layout((64, 151_936))
+
+WORKLOADS = [
+    Workload(ops.PPO, TOKENS, speedup_over_compile=2.5, slowdown_from_floor=1.5),
+    Workload(ops.PPO, Layout((8, 1024)), speedup_over_compile=3),
+    Workload(ops.GSPO, TOKENS, speedup_over_compile=2),
+    Workload(ops.CISPO, TOKENS, speedup_over_compile=2),
+    Workload(ops.SAPO, TOKENS, speedup_over_compile=2),
+    Workload(ops.GMPO, TOKENS, speedup_over_compile=2),
+    Workload(ops.REINFORCE, TOKENS, speedup_over_compile=2),
+    Workload(ops.K3, TOKENS, speedup_over_compile=2),
+    Workload(ops.VALUE_LOSS, TOKENS, speedup_over_compile=2),
+    Workload(ops.AGGREGATE, TOKENS, speedup_over_compile=2),
+    Workload(ops.GAE, VERL_TOKENS, speedup_over_verl=50),
+    Workload(ops.ROLLOUT_METRICS, TOKENS, speedup_over_verl=10),
+    Workload(ops.ROLLOUT_METRICS, VERL_TOKENS, speedup_over_verl=10),
+    Workload(ops.ROLLOUT_CORRECTION, VERL_TOKENS),
+    Workload(GRPO_STEP, VERL_TOKENS, speedup_over_verl=15),
+    Workload(ops.MASKED_STATS, TOKENS, speedup_over_compile=6),
+    Workload(ops.MASKED_MEAN, TOKENS),
+    Workload(ops.WHITEN, TOKENS, speedup_over_compile=3),
+    Workload(ops.MASKED_LOG_RATIO, TOKENS, speedup_over_compile=1.4),
+    Workload(ops.L2_NORMALIZE, ROWS),
+    Workload(ops.PEARSON, TOKENS),
+    Workload(ops.GROUP_NORMALIZE, Layout((512, 8))),
+    Workload(ops.APPLY_TEMPERATURE, LOGITS, slowdown_from_floor=1.15),
+    Workload(
+        vocabulary.TOKEN_LOG_PROBS,
+        Layout((256, 151_936), dtype=torch.bfloat16),
+        speedup_over_compile=4.5,
+    ),
+    # With AVX-512, torch.compile does not vectorise rows this short.
+    Workload(replace(vocabulary.TOKEN_LOG_PROBS, compiled=False), Layout((2**18, 4))),
+    Workload(vocabulary.CATEGORICAL_KL, LOGITS),
+    Workload(vocabulary.SAMPLE_TOP_P, LOGITS, speedup_over_eager=40),
+    Workload(vocabulary.SAMPLE_TOP_K, LOGITS),
+    Workload(vocabulary.SAMPLE_TOP_P, Layout((2**18, 4))),
+    Workload(small.SCAN, Layout(small.GRADIENTS_SHAPE), slowdown_from_floor=1.15),
+    Workload(small.CATEGORICAL_JS, LOGITS),
+    Workload(small.LINEAR_LOG_PROBS, Layout((32_768, 256))),
+    *(Workload(operation, Layout((4096, 1024))) for operation in (small.RETURNS, small.VTRACE)),
+    *(
+        Workload(operation, TOKENS)
+        for operation in (small.SCREEN, small.RUNNING_STATS, small.LOG1MEXP, small.TANH_NORMAL)
+    ),
+]
+
+# Each operation again at the sizes of classic RL, where a call's overhead decides.
+WORKLOADS += [
+    Workload(
+        replace(each.operation, name=f"small {name}", peers={}, compiled=False),
+        Layout(shape, each.layout.dim),
+        speedup_over_eager=1,
+    )
+    for name, each in {each.operation.name: each for each in WORKLOADS}.items()
+    for shape in ((1, 64), (32, 64))
+]
+
+
+def shapes(usual: Layout) -> list[Layout]:
+    awkward = [(1, 2**22), (2**20, 4), (2**16, 64), (513, 8191), (113_359, 37)]
+    return [replace(usual, shape=shape) for shape in awkward]
+
+
+def dtypes(usual: Layout) -> list[Layout]:
+    return [replace(usual, dtype=dtype) for dtype in (torch.bfloat16, torch.float16)]
+
+
+def all_layouts(usual: Layout) -> list[Layout]:
+    masks = [replace(usual, mask_dtype=dtype) for dtype in (torch.int64, torch.float32)]
+    nans = [replace(usual, nan_share=share) for share in (0.01, 0.5)]
+    others = [replace(usual, subnormal=True), replace(usual, shape=(5120, 8192))]
+    return [usual, *shapes(usual), *masks, *dtypes(usual), *nans, *others]
+
+
+LEADING_DIMENSION = [COLUMNS, replace(COLUMNS, shape=(2**20, 4))]
+
+SWEEPS = [
+    Sweep(ops.PPO, all_layouts(TOKENS)),
+    Sweep(ops.MASKED_STATS, all_layouts(TOKENS)),
+    Sweep(
+        replace(ops.MASKED_STATS, name="masked_stats by row"),
+        [ROWS, *shapes(ROWS), *LEADING_DIMENSION],
+    ),
+    Sweep(ops.WHITEN, all_layouts(TOKENS)),
+    Sweep(replace(ops.WHITEN, name="whiten by row"), [ROWS, *shapes(ROWS), *LEADING_DIMENSION]),
+    Sweep(ops.L2_NORMALIZE, [ROWS, *shapes(ROWS), *dtypes(ROWS), *LEADING_DIMENSION]),
+    Sweep(ops.MASKED_LOG_RATIO, all_layouts(TOKENS)),
+    Sweep(ops.APPLY_TEMPERATURE, [TOKENS, *shapes(TOKENS), *dtypes(TOKENS)]),
+]

@@ -1,0 +1,1 @@
+"""Makes each operator's schema, checks and wrappers from its declaration in `families`."""

@@ -1,0 +1,200 @@
+// KL and Jensen-Shannon divergences between two rows of logits: one read finds each row's
+// normaliser, and a second adds up terms that do not cancel.
+#pragma once
+
+#include "rlguard/math/exponential.h"
+#include "rlguard/math/logits.h"
+
+namespace rlguard::math {
+
+struct DivergenceParams {
+  double largest_p, largest_q;  ///< Of the logits' dtypes.
+  bool jensen_shannon;
+};
+
+template <class V>
+struct TwoSoftmaxes {
+  Softmax<V> p, q;
+  RLGUARD_FIELDS(p, q);
+};
+
+template <class V>
+RLGUARD_INLINE TwoSoftmaxes<V> merge(const TwoSoftmaxes<V>& a, const TwoSoftmaxes<V>& b) {
+  return {merge(a.p, b.p), merge(a.q, b.q)};
+}
+
+/// Row outputs: `high` and `sum` of each side; NaN in a bad row.
+struct Normalizers : LogitReduction {
+  static constexpr int kInputs = 2;
+  static constexpr int kRowOutputs = 4;
+  using Params = DivergenceParams;
+
+  template <class V>
+  using State = TwoSoftmaxes<V>;
+
+  template <class Run, class V>
+  RLGUARD_INLINE static State<V> reduce(const Params& params, const Plan<V>& /*plan*/, Run& run) {
+    return {scan_softmax(run, 0, V(1), V(-params.largest_p)),
+            scan_softmax(run, 1, V(1), V(-params.largest_q))};
+  }
+
+  template <class T, class W>
+  RLGUARD_INLINE static void finish(const Params& params, const State<W>& both,
+                                    Row<Normalizers, W>& row) {
+    const MaskOf<W> bad = epilogue(row, first_fault<W>(both.p.fault(W(-params.largest_p), 0),
+                                                       both.q.fault(W(-params.largest_q), 1)));
+    const W mark = only(bad, W(kNan));
+    row.out = {both.p.high + mark, both.p.sum + mark, both.q.high + mark, both.q.sum + mark};
+  }
+};
+
+/// A token's two probabilities. Logs are kept at half their size, so that none overflows.
+template <class T, class V>
+class TokenPair {
+ public:
+  /// Halves of each side's `high` and log of `sum`.
+  RLGUARD_INLINE TokenPair(const DivergenceParams& params, const Array<V, 4>& halves, V p_logit,
+                           V q_logit)
+      : p_allowed_(p_logit > V(-params.largest_p)), q_allowed_(q_logit > V(-params.largest_q)) {
+    const V p_gap = only(p_allowed_, p_logit * V(0.5) - halves[0]);
+    const V q_gap = only(q_allowed_, q_logit * V(0.5) - halves[2]);
+    p_ = only(p_allowed_, exp(V(2) * (p_gap - halves[1])));
+    q_ = only(q_allowed_, exp(V(2) * (q_gap - halves[3])));
+    half_log_ratio_ = (p_gap - q_gap) - (halves[1] - halves[3]);
+  }
+
+  template <class In>
+  RLGUARD_INLINE static Array<V, 4> halves_of(const In& normalizers) {
+    return from_fields<Array<V, 4>>([&](int k) {
+      return V(0.5) * (k % 2 == 0 ? normalizers[k] : log(max(normalizers[k], V(1))));
+    });
+  }
+
+  RLGUARD_INLINE V p() const { return p_; }
+  RLGUARD_INLINE V q() const { return q_; }
+  RLGUARD_INLINE V half_log_ratio() const { return half_log_ratio_; }
+
+  /// Half of p log(p / q) + q - p, which is never negative.
+  RLGUARD_INLINE V half_kl() const {
+    const MaskOf<V> close = p_allowed_ && q_allowed_ && abs(half_log_ratio_) < V(0.5);
+    const V near = p_ * Exponential<T, V>(only(close, half_log_ratio_ * V(-2))).remainder(V(0.5));
+    const V far = V(0.5) * (q_ - p_) + p_ * half_log_ratio_;
+    return select(p_allowed_ && !q_allowed_, V(kInfinity), select(close, near, far));
+  }
+
+  /// Half of log(p / m) and of log(q / m), where m is the mean of the two.
+  RLGUARD_INLINE Array<V, 2> half_logs_over_mean() const {
+    const V far(1e4);
+    const V lead =
+        select(q_allowed_, select(p_allowed_, within(V(2) * half_log_ratio_, far), -far), far);
+    const V of_larger = -log_one_plus(V(0.5) * decay_minus_one<T>(-abs(lead)));
+    return {V(0.5) * (of_larger + min(lead, V(0))), V(0.5) * (of_larger - max(lead, V(0)))};
+  }
+
+ private:
+  MaskOf<V> p_allowed_, q_allowed_;
+  V p_, q_, half_log_ratio_;
+};
+
+template <class V>
+struct DivergenceSums {
+  V of_p, of_q;
+  RLGUARD_FIELDS(of_p, of_q);
+};
+
+template <class V>
+RLGUARD_INLINE DivergenceSums<V> merge(const DivergenceSums<V>& a, const DivergenceSums<V>& b) {
+  return {a.of_p + b.of_p, a.of_q + b.of_q};
+}
+
+/// Row inputs: the Normalizers. Row outputs: the divergence; then its two halves, KL(p || m) / 2
+/// and KL(q || m) / 2, or for KL its half, which is infinite if it saturated, and 0.
+struct Divergence : OverLogits<RowReduction> {
+  static constexpr int kInputs = 2;
+  static constexpr int kRowInputs = Normalizers::kRowOutputs;
+  static constexpr int kRowOutputs = 3;
+  using Params = DivergenceParams;
+
+  template <class V>
+  using State = DivergenceSums<V>;
+  template <class V>
+  using Plan = Array<V, 4>;
+
+  template <class T, class W>
+  RLGUARD_INLINE static Plan<W> prepare(const Params& /*params*/, const Array<W, 4>& in) {
+    return TokenPair<T, W>::halves_of(in);
+  }
+
+  template <class Run, class V>
+  RLGUARD_INLINE static State<V> reduce(const Params& params, const Plan<V>& halves, Run& run) {
+    State<V> sums{V(0), V(0)};
+    run.each([&](auto& at) {
+      const TokenPair<typename Run::Real, V> pair(params, halves, at[0], at[1]);
+      if (!params.jensen_shannon) return at.add(sums.of_p, pair.half_kl());
+      const Array<V, 2> logs = pair.half_logs_over_mean();
+      at.add(sums.of_p, pair.p() * logs[0]);
+      at.add(sums.of_q, pair.q() * logs[1]);
+    });
+    return sums;
+  }
+
+  template <class T, class W>
+  RLGUARD_INLINE static Plan<W> finish(const Params& params, const State<W>& sums,
+                                       Row<Divergence, W>& row) {
+    const W value = params.jensen_shannon ? clamp(sums.of_p + sums.of_q, W(0), W(kLogOfTwo))
+                                          : saturate<T>(W(2) * sums.of_p, row.saturated);
+    const W mark = only(is_nan(row.in[0]), W(kNan));
+    row.out = {value + mark, select(row.saturated > W(0), W(kInfinity), sums.of_p), sums.of_q};
+    return prepare<T>(params, row.in);
+  }
+};
+
+/// Row inputs: the Normalizers, the two halves from Divergence, the incoming gradient. Outputs: the
+/// gradients of both rows of logits.
+struct DivergenceGradient : OverLogits<Map> {
+  static constexpr int kInputs = 2;
+  static constexpr int kOutputs = 2;
+  static constexpr int kRowInputs = 7;
+  using Params = DivergenceParams;
+
+  template <class V>
+  struct Plan {
+    Array<V, 4> halves;
+    V of_p, of_q, incoming;
+    V mark;  ///< NaN in a bad row.
+    RLGUARD_FIELDS(halves, of_p, of_q, incoming, mark);
+  };
+
+  template <class T, class W>
+  RLGUARD_INLINE static Plan<W> prepare(const Params& /*params*/, const Array<W, 7>& in) {
+    const MaskOf<W> live = is_finite(in[4]);
+    return {TokenPair<T, W>::halves_of(in), only(live, in[4]), in[5], in[6] * one_if<W>(live),
+            only(is_nan(in[0]), W(kNan))};
+  }
+
+  template <class Run, class V>
+  RLGUARD_INLINE static void map(const Params& params, const Plan<V>& plan, Run& run) {
+    run.each([&](auto& at) {
+      const TokenPair<typename Run::Real, V> pair(params, plan.halves, at[0], at[1]);
+      const auto put = [&](int k, double largest, V gradient) {
+        at.put(k, only(at[k] > V(-largest), gradient) + plan.mark);
+      };
+      if (params.jensen_shannon) {
+        const Array<V, 2> logs = pair.half_logs_over_mean();
+        put(0, params.largest_p, pair.p() * (logs[0] - plan.of_p) * plan.incoming);
+        put(1, params.largest_q, pair.q() * (logs[1] - plan.of_q) * plan.incoming);
+      } else {
+        const V half = pair.p() * pair.half_log_ratio() - pair.p() * plan.of_p;
+        put(0, params.largest_p, half * plan.incoming * V(2));
+        put(1, params.largest_q, (pair.q() - pair.p()) * plan.incoming);
+      }
+    });
+  }
+};
+
+}  // namespace rlguard::math
+
+namespace rlguard::formulas {
+using divergences =
+    math::FormulaList<math::Normalizers, math::Divergence, math::DivergenceGradient>;
+}

@@ -1,0 +1,138 @@
+// Moves a tile's lines between a tensor and a buffer.
+#pragma once
+
+#include "backends/cpu/convert.h"
+
+namespace rlguard::cpu::RLGUARD_TARGET {
+
+/// to[c * to_pitch + r] = from[r * from_pitch + c], in whole squares of four. Where a square
+/// overhangs a row of `to`, the right values are written later. A cache line from `upcoming` on is
+/// fetched with each.
+HWY_INLINE void transpose(const float* from, int64_t from_pitch, int rows, int columns, float* to,
+                          int64_t to_pitch, uintptr_t upcoming) {
+  for (int r = (rows - 1) & -4; r >= 0; r -= 4) {
+    for (int c = 0; c < columns; c += 4) {
+      fetch(std::exchange(upcoming, upcoming + kCacheLine));
+      const float* in = from + r * from_pitch + c;
+      float* out = to + c * to_pitch + r;
+#if HWY_TARGET == HWY_SCALAR
+      for (int i = 0; i < 16; ++i) out[i / 4 * to_pitch + i % 4] = in[i % 4 * from_pitch + i / 4];
+#else
+      const hn::Full128<float> four;
+      const auto row = [&](int i) HWY_ATTR { return hn::LoadU(four, in + i * from_pitch); };
+      const auto left_01 = hn::InterleaveLower(four, row(0), row(1));
+      const auto left_23 = hn::InterleaveLower(four, row(2), row(3));
+      const auto right_01 = hn::InterleaveUpper(four, row(0), row(1));
+      const auto right_23 = hn::InterleaveUpper(four, row(2), row(3));
+      hn::StoreU(hn::ConcatLowerLower(four, left_23, left_01), four, out);
+      hn::StoreU(hn::ConcatUpperUpper(four, left_23, left_01), four, out + to_pitch);
+      hn::StoreU(hn::ConcatLowerLower(four, right_23, right_01), four, out + 2 * to_pitch);
+      hn::StoreU(hn::ConcatUpperUpper(four, right_23, right_01), four, out + 3 * to_pitch);
+#endif
+    }
+  }
+}
+
+/// Whole short rows that lie end to end. They are converted in that order, and transposed as
+/// floats.
+class ShortRows {
+ public:
+  HWY_INLINE static bool fill(const Block& block) {
+    return block.lines > 1 && block.gap == 1 && block.first.step == block.lines &&
+           block.pitch % 4 == 0;
+  }
+
+  HWY_INLINE explicit ShortRows(const Block& block)
+      : block_(block),
+        all_{block.first.data, block.first.dtype, 1, nullptr},
+        size_(block.lines * block.count) {}
+
+  HWY_INLINE void read_into(float* buffer) {
+    read(all_, size_, values_);
+    spread(buffer);
+  }
+
+  HWY_INLINE void write_from(const float* buffer) {
+    collect(buffer);
+    write(all_, size_, values_);
+  }
+
+  HWY_INLINE void read_into(uint8_t* HWY_RESTRICT keep) {
+    read(all_, size_, keep);
+    std::copy_n(keep, size_, values_);
+    float lines[kSize];
+    spread(lines);
+    for (int i = 0, size = block_.lines * block_.pitch; i < size; ++i) keep[i] = lines[i] > 0;
+  }
+
+  HWY_INLINE void write_from(const uint8_t* used) {
+    float lines[kSize];
+    std::copy_n(used, ((block_.lines + 3) & -4) * block_.pitch, lines);
+    write_from(lines);
+  }
+
+ private:
+  static constexpr int kSize = kTileCapacity + 4;
+
+  HWY_INLINE void spread(float* lines) {
+    std::fill(values_ + size_, values_ + int64_t{block_.lines} * block_.pitch + 4, 0.0F);
+    transpose(values_, block_.lines, block_.pitch, block_.lines, lines, block_.pitch, next_block());
+  }
+
+  HWY_INLINE void collect(const float* lines) {
+    transpose(lines, block_.pitch, block_.lines, block_.count, values_, block_.lines, next_block());
+  }
+
+  HWY_INLINE uintptr_t next_block() const {
+    return address_of(all_.data) + size_ * kernels::size_of(all_.dtype);
+  }
+
+  const Block& block_;
+  Line all_;
+  int size_;
+  float values_[kSize];
+};
+
+/// Calls `move(line, offset in the buffer)` for each line.
+template <class Move>
+HWY_INLINE void each_line(const Block& block, Move move) {
+  if (block.lines == 1) return move(block.first, 0);
+  const int64_t size = kernels::size_of(block.first.dtype);
+  // Lines that lie far apart would each wait for memory.
+  constexpr int kLinesAhead = 12;
+  const int64_t fetched = block.first.step == 1 ? block.count * size : 0;
+  Line line = block.first;
+  for (int number = 0; number < block.lines; ++number) {
+    line.data = static_cast<char*>(block.first.data) + number * block.gap * size;
+    for (int64_t byte = 0; byte < fetched; byte += kCacheLine) {
+      fetch(address_of(line.data) + kLinesAhead * block.gap * size + byte);
+    }
+    move(line, number * block.pitch);
+  }
+}
+
+template <class T>
+void clear(T* values, int count) {
+  for (int i = 0; i < count; i += kLanes<T>) Lanes<T>(0).stream(values + i);
+}
+
+/// To a buffer of the compute type, or of mask bytes.
+template <class T>
+void read_block(const Block& block, T* buffer) {
+  if constexpr (sizeof(T) <= sizeof(float)) {
+    if (ShortRows::fill(block)) return ShortRows(block).read_into(buffer);
+  }
+  each_line(block,
+            [&](const Line& line, int at) HWY_ATTR { read(line, block.count, buffer + at); });
+}
+
+template <class T>
+void write_block(const Block& block, const T* buffer) {
+  if constexpr (sizeof(T) <= sizeof(float)) {
+    if (ShortRows::fill(block)) return ShortRows(block).write_from(buffer);
+  }
+  each_line(block,
+            [&](const Line& line, int at) HWY_ATTR { write(line, block.count, buffer + at); });
+}
+
+}  // namespace rlguard::cpu::RLGUARD_TARGET

@@ -1,0 +1,50 @@
+// Sampling on the CPU: a thread copies a whole row, and draws from the copy.
+#include "backends/common/draws.h"
+
+#include <vector>
+
+#include "backends/cpu/driver.h"
+#include "backends/cpu/sweeper.h"
+
+namespace rlguard::cpu {
+namespace {
+
+template <class T>
+void draw_rows(const Toolkit<T>& toolkit, const Launch& launch, int64_t begin, int64_t end) {
+  const auto count = static_cast<int>(launch.geometry.length);
+  const int64_t room = count + 2 * kMaxLanes;
+  std::vector<T> memory(4 * room);
+  const Candidates<T> row{&memory[0], &memory[room], count};
+  const Candidates<T> scratch{&memory[2 * room], &memory[3 * room], 0};
+  const auto& params = *static_cast<const math::SampleParams*>(launch.params);
+  const kernels::Operand& logits = launch.inputs[0];
+
+  for (int64_t number = begin; number < end; ++number) {
+    const kernels::RowIndex index = launch.geometry.locate(number);
+    const kernels::RowDraw<T> draw(launch, index);
+    if (!draw.plan().is_random()) {
+      draw.write_planned();
+      continue;
+    }
+    toolkit.read({line_at(logits, index.offset(logits.strides), logits.strides.step), count},
+                 row.logits);
+    const Drawn drawn = toolkit.draw(params, draw.plan(), draw.uniform(), row, scratch);
+    draw.write_drawn(drawn.token, row.logits[drawn.token], drawn.total);
+  }
+}
+
+}  // namespace
+
+void draw(const Target& target, const Launch& launch, kernels::Services& services) {
+  run(target, launch, services);
+  const auto some_rows = [&](int64_t begin, int64_t end) {
+    launch.float64 ? draw_rows(target.float64, launch, begin, end)
+                   : draw_rows(target.float32, launch, begin, end);
+  };
+  constexpr int64_t kWorthThreads = 8192;
+  const int64_t rows = launch.geometry.rows;
+  rows > 1 && rows* launch.geometry.length >= kWorthThreads ? services.parallel_for(rows, some_rows)
+                                                            : some_rows(0, rows);
+}
+
+}  // namespace rlguard::cpu

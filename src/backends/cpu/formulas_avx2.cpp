@@ -1,0 +1,2 @@
+#define RLGUARD_TARGET avx2
+#include "backends/cpu/formulas.h"

@@ -1,0 +1,2 @@
+#define RLGUARD_TARGET avx512
+#include "backends/cpu/formulas.h"

@@ -1,0 +1,2 @@
+#define RLGUARD_TARGET baseline
+#include "backends/cpu/formulas.h"

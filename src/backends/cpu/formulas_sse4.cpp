@@ -1,0 +1,2 @@
+#define RLGUARD_TARGET sse4
+#include "backends/cpu/formulas.h"

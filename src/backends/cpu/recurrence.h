@@ -1,0 +1,39 @@
+// Solves x[i] = offset[i] + gain[i] * x[i + 1] backward, a vector at a time.
+#pragma once
+
+#include "backends/cpu/lanes.h"
+#include "backends/cpu/target.h"
+
+namespace rlguard::cpu::RLGUARD_TARGET {
+
+template <class T>
+HWY_INLINE Lanes<T> from_lanes(Lanes<T> x, int first, int step) {
+  const hn::RebindToSigned<Tag<T>> ints;
+  const auto indices = step == 0 ? hn::Set(ints, first)
+                                 : hn::And(hn::Iota(ints, first), hn::Set(ints, kLanes<T> - 1));
+  return hn::TableLookupLanes(x.raw, hn::IndicesFromVec(Tag<T>(), indices));
+}
+
+/// Each lane takes the value `reach` lanes on, or `beyond` if there is none.
+template <class T>
+HWY_INLINE Lanes<T> lanes_ahead(Lanes<T> x, int reach, Lanes<T> beyond) {
+  return select(Lanes<T>::iota() < Lanes<T>(kLanes<T> - reach), from_lanes(x, reach, 1), beyond);
+}
+
+/// Gives each lane's next x, and moves `x` from past the vector to its start. Across rows, each
+/// lane is a recurrence of its own.
+template <class T, class V = Lanes<T>>
+HWY_INLINE V step_back(math::Affine<Lanes<T>> map, Lanes<T>& x, bool across) {
+  if (across) return std::exchange(x, map(x));
+  if (any(!(map.gain == V(0)))) {
+    // By doubling, each lane's map comes to reach the end of the vector.
+    math::repeat<std::countr_zero(unsigned{kLanes<T>})>([&](int round) HWY_ATTR {
+      map = map.after(
+          {lanes_ahead(map.offset, 1 << round, V(0)), lanes_ahead(map.gain, 1 << round, V(1))});
+    });
+  }
+  const V own = map(x);
+  return lanes_ahead(own, 1, std::exchange(x, from_lanes(own, 0, 0)));
+}
+
+}  // namespace rlguard::cpu::RLGUARD_TARGET

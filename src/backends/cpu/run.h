@@ -1,0 +1,301 @@
+// A run: a few dozen vectors of a tile, as a formula sees them.
+#pragma once
+
+#include "backends/cpu/recurrence.h"
+#include "backends/cpu/target.h"
+#include "backends/cpu/vector_pair.h"
+
+namespace rlguard::cpu::RLGUARD_TARGET {
+
+/// 16 blocks of 16 pairs add up with the error of kRunSteps.
+inline constexpr int kBlockSteps = kRunSteps / 2;
+inline constexpr int kLongRunSteps = kBlockSteps * kBlockSteps / 2;
+
+/// The fast path takes every position as used, and so needs no screening pass and no masks. It
+/// checks the inputs as it first reads them; if one was bad, or beyond the unclamped range, all
+/// that it did must be done again.
+template <class F, class T, bool kFastPath>
+class Run {
+ public:
+  using Real = T;
+  using Lanes = VectorPair<T>;
+  using V = VectorPair<T>;
+  using Half = RLGUARD_TARGET::Lanes<T>;
+  using Mask = MaskPair<T>;
+  static constexpr bool kHasGap =
+      requires(typename F::Params params) { F::unclamped_range(params); };
+
+  class Position {
+   public:
+    static constexpr bool kUnclamped = kFastPath && kHasGap;
+
+    HWY_INLINE Position(Run& run, int64_t index, V offset)
+        : run_(run), index_(index), offset_(offset) {}
+
+    HWY_INLINE V operator[](int k) const {
+      return run_.load((k < F::kInputs ? run_.inputs_[k] : run_.temps_[k - F::kInputs]) + index_);
+    }
+    HWY_INLINE void store_temp(int k, V x) const {
+      run_.store(x, run_.temps_[k - F::kInputs] + index_);
+    }
+    HWY_INLINE math::Place<V> place() const { return {run_.first_.block, offset_}; }
+
+    HWY_INLINE V if_used(V x) const { return kFastPath ? x : only(used(), x); }
+    HWY_INLINE void add_unmasked(V& sum, V x) const { sum = sum.first + (x.first + x.second); }
+    HWY_INLINE void add(V& sum, V x) const { add_unmasked(sum, if_used(x)); }
+    HWY_INLINE void lower(V& low, V x) const {
+      x = used_or(x, V(math::kInfinity));
+      low = min(low.first, min(x.first, x.second));
+    }
+    HWY_INLINE void raise(V& high, V x) const {
+      x = used_or(x, V(-math::kInfinity));
+      high = max(high.first, max(x.first, x.second));
+    }
+    HWY_INLINE void clamped(Mask mask) const { add(run_.counts_.clamped, math::one_if<V>(mask)); }
+    HWY_INLINE void saturated(Mask mask) const {
+      add(run_.counts_.saturated, math::one_if<V>(mask));
+    }
+
+    HWY_INLINE void put(int k, V x) const {
+      // The fast path's poison is 0, but the sum turns -0 into 0 as in any other run.
+      const V value = kFastPath ? x + run_.poison_ : select(used(), x + run_.poison_, status());
+      T* to = run_.outputs_[k] + index_;
+      if (!run_.streams_) return run_.store(value, to);
+      value.first.stream(to);
+      value.second.stream(to + kLanes<T>);
+    }
+
+   private:
+    friend Run;
+
+    HWY_INLINE V status() const { return run_.load(run_.status_ + index_); }
+    HWY_INLINE Mask used() const { return status() > V(0); }
+    HWY_INLINE V used_or(V x, V otherwise) const {
+      return kFastPath ? x : select(used(), x, otherwise);
+    }
+
+    Run& run_;
+    int64_t index_;
+    V offset_;
+  };
+
+  /// An even number of steps from `first_step` on, of the strip that starts at element `origin` of
+  /// the tile. Across rows, a run is the whole strip.
+  HWY_INLINE Run(const Tile<T>& tile, int origin, int first_step, int steps, V poison, V bad_fill)
+      : status_(tile.status),
+        carries_(tile.carries),
+        origin_(origin),
+        steps_(steps),
+        across_(tile.across),
+        streams_(tile.streams),
+        leap_(tile.leap),
+        mask_size_(tile.mask_size),
+        pitch_(tile.pitch),
+        end_(steps * pitch_),
+        advance_(tile.across ? 2 : 2 * kLanes<T>),
+        poison_(poison),
+        stand_in_(tile.stand_in),
+        counts_{V(kFastPath ? steps : 0), V(kFastPath ? steps : 0), V(0), V(0)} {
+    const int begin = origin + first_step * tile.pitch;
+    keep_ = tile.keep + begin;
+    turn_ = tile.turn - begin;
+    mask_source_ = tile.mask_source + begin * mask_size_;
+    math::repeat<F::kInputs>([&](int k) HWY_ATTR {
+      inputs_[k] = tile.input(k, begin);
+      sources_[k] = tile.sources[k] + begin * sizeof(T);
+    });
+    math::repeat<F::kTemps>([&](int k) HWY_ATTR { temps_[k] = tile.temps[k]; });
+    math::repeat<F::kOutputs>([&](int k) HWY_ATTR {
+      outputs_[k] = tile.outputs[k] + begin;
+      sinks_[k] = tile.sinks[k] + begin * sizeof(T);
+    });
+    // Tiles are aligned, so none straddles two blocks.
+    constexpr int64_t kBlock = math::Place<V>::kBlock;
+    const int64_t block = tile.first_position / kBlock;
+    const Half start(static_cast<double>(tile.first_position % kBlock));
+    const Half offset =
+        start + (tile.across ? Half(0) : Half::iota() + Half(first_step * kLanes<T>));
+    first_ = {V(static_cast<double>(block)), {offset, offset + advance_.first * Half(0.5)}};
+    for (int64_t i = 0; !across_ && i < end_; i += kCacheLine)
+      fetch_far(address_of(keep_) + i + kMaskAhead);
+    if constexpr (!kFastPath) screen(bad_fill);
+  }
+
+  template <class Body>
+  HWY_INLINE void each(Body body) {
+    if constexpr (kFastPath) {
+      if (!std::exchange(checked_, true)) return check_while(body);
+    }
+    walk(body);
+  }
+
+  template <class Body, class Close>
+  HWY_INLINE void each_in_blocks(Body body, Close close) {
+    V offset = first_.offset;
+    for (int64_t i = 0; i < end_; i += kBlockSteps * pitch_) {
+      walk(body, i, std::min(i + kBlockSteps * pitch_, end_), offset);
+      close();
+    }
+    ++passes_;
+  }
+
+  HWY_INLINE bool reaches(V position) const {
+    const V distance = position - first_.position();
+    const V span = advance_ * V(static_cast<double>(steps_) / 2);
+    return any(distance >= V(0) && distance < span);
+  }
+
+  /// The fast path gives up instead, so that the code of rare work exists once.
+  template <class Body>
+  HWY_INLINE void each_rarely(Body body) {
+    if constexpr (kFastPath) {
+      clean_ = false;
+    } else {
+      // The body may not be inlined, and would then keep this whole run out of registers.
+      Run copy = *this;
+      copy.walk(body);
+      counts_ = copy.counts_;
+    }
+  }
+
+  template <class Step>
+  HWY_INLINE void recur(int k, V last, Step step) {
+    T* carry = carries_[k - F::kInputs] + origin_;
+    const Half carried = Half::load(carry);
+    Half x = select(carried == Half(math::kInfinity), last.first, carried);
+    for (int64_t i = end_ - 2 * pitch_; i >= 0; i -= 2 * pitch_) {
+      const Position at(*this, i, V(0));
+      const math::Affine<V> map = step(at);
+      const V offset = select(at.used(), map.offset, at.status());
+      const V gain = at.used_or(map.gain, V(1));
+      const Half second = step_back<T>({offset.second, gain.second}, x, across_);
+      at.store_temp(k, {step_back<T>({offset.first, gain.first}, x, across_), second});
+    }
+    x.store(carry);
+  }
+
+  /// Whether what the fast path did can stand.
+  HWY_INLINE bool was_clean(const typename F::Params& params) {
+    if (!checked_ && kHasGap) return false;
+    if (!checked_) each([](const Position& /*at*/) HWY_ATTR {});
+    if constexpr (kHasGap) {
+      const Half usual(math::min(F::unclamped_range(params), math::kLargest<T>));
+      if (any(!(widest_gap_ <= usual))) return false;
+    }
+    return clean_;
+  }
+
+  HWY_INLINE V used() const { return counts_.used; }
+  HWY_INLINE const math::Counts<V>& counts() const { return counts_; }
+
+ private:
+  /// Not finite if an input is bad. That it can also overflow only costs time.
+  HWY_INLINE V sum_of_checked_inputs(const Position& at) const {
+    V sum(-0.0);  // The compiler drops an addition to this zero.
+    math::repeat<F::kInputs>([&](int k) HWY_ATTR {
+      if (F::domain(k) == math::Domain::kUnchecked) return;
+      sum = sum + (F::domain(k) == math::Domain::kFinite
+                       ? math::screened<F, V>(k, at[k], stand_in_)
+                       : only(!math::in_domain(F::domain(k), at[k]), V(math::kNan)));
+    });
+    return sum;
+  }
+
+  template <class Body>
+  HWY_INLINE void check_while(Body body) {
+    V probe(0);
+    walk([&](const Position& at) HWY_ATTR {
+      if constexpr (kHasGap) {
+        const V gap = at[0] - math::screened<F, V>(1, at[1], stand_in_);
+        widest_gap_ = raised_magnitude(raised_magnitude(widest_gap_, gap.first), gap.second);
+      } else {
+        at.add_unmasked(probe, sum_of_checked_inputs(at));
+      }
+      body(at);
+    });
+    clean_ = clean_ && !any(!math::is_finite(probe));
+  }
+
+  template <class Body>
+  HWY_INLINE void walk(Body body) {
+    V offset = first_.offset;
+    walk(body, 0, end_, offset);
+    ++passes_;
+  }
+
+  template <class Body>
+  HWY_INLINE void walk(Body body, int64_t begin, int64_t end, V& offset) {
+    for (int64_t i = begin; i < end; i += 2 * pitch_) {
+      const Position at(*this, i, offset);
+      prefetch(i);
+      body(at);
+      offset = offset + advance_;
+    }
+  }
+
+  HWY_INLINE V load(const T* from) const { return {Half::load(from), Half::load(from + pitch_)}; }
+
+  HWY_INLINE void store(V x, T* to) const {
+    x.first.store(to);
+    x.second.store(to + pitch_);
+  }
+
+  /// Finds and counts the used positions; the others' status is 0, or `bad_fill` if they are bad.
+  HWY_INLINE void screen(V bad_fill) {
+    for (int64_t i = 0; i < end_; i += 2 * pitch_) {
+      const Position at(*this, i, V(0));
+      if (!math::IsLogitReduction<F>) prefetch(i);
+      const Mask keep{load_keep<T>(keep_ + i), load_keep<T>(keep_ + i + pitch_)};
+      const Mask good = math::fault_probe<F, V>(at, stand_in_) == V(0);
+      const V kept = math::one_if<V>(keep);
+      at.add_unmasked(counts_.kept, kept);
+      at.add_unmasked(counts_.used, only(good, kept));
+      store(select(good, kept, only(keep, bad_fill)), status_ + i);
+    }
+    if (!math::IsLogitReduction<F>) ++passes_;
+  }
+
+  /// The hardware does not fetch while a pass works in the cache. A long run's first pass fetches
+  /// what its second will write, and that one the next run's inputs.
+  HWY_INLINE void prefetch(int64_t i) const {
+    // Only what a short run fetches is needed soon enough for the first-level cache.
+    constexpr int kLocality = math::IsLogitReduction<F> ? kSecondLevel : kFirstLevel;
+    const uintptr_t offset = (i + (i >= turn_ ? leap_ : 0)) * sizeof(T);
+    const auto all = [&](const auto& addresses) {
+#pragma GCC unroll 8
+      for (const uintptr_t address : addresses) {
+        fetch<kLocality>(address + offset);
+        if (sizeof(Half) == kCacheLine) fetch<kLocality>(address + offset + kCacheLine);
+      }
+    };
+    if (passes_ == 0 && !streams_) all(sinks_);
+    if (passes_ != (math::IsLogitReduction<F> ? 1 : 0)) return;
+    all(sources_);
+    for (int64_t byte = 0; byte < 2 * kLanes<T> * mask_size_; byte += kCacheLine)
+      fetch_far(mask_source_ + i * mask_size_ + byte);
+  }
+
+  std::array<uintptr_t, F::kInputs> sources_;
+  std::array<uintptr_t, F::kOutputs> sinks_;
+  const T* inputs_[F::kInputs];
+  T* temps_[F::kTemps + 1];
+  T* outputs_[F::kOutputs + 1];
+  T* status_;
+  const uint8_t* keep_;
+  T (*carries_)[kSlotStride];
+  int origin_, steps_;
+  bool across_, streams_;
+  int64_t turn_, leap_;
+  uintptr_t mask_source_;
+  int64_t mask_size_;
+  int64_t pitch_, end_;
+  V advance_, poison_, stand_in_;
+  math::Place<V> first_;
+  math::Counts<V> counts_;
+  Half widest_gap_{0.0};
+  int passes_ = 0;
+  bool checked_ = false;
+  bool clean_ = true;
+};
+
+}  // namespace rlguard::cpu::RLGUARD_TARGET

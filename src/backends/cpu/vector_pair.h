@@ -1,0 +1,125 @@
+// The lane type of a run: two vectors, for two consecutive steps.
+//
+// Their instructions interleave, which hides the latency of a long formula, and adding the two
+// before they join a sum halves its rounding error. What is not per position is the same in both
+// halves, so the compiler keeps one copy of it.
+#pragma once
+
+#include "backends/cpu/lanes.h"
+
+namespace rlguard::cpu::RLGUARD_TARGET {
+
+template <class T>
+struct MaskPair {
+  LaneMask<T> first, second;
+};
+
+template <class T>
+struct VectorPair {
+  Lanes<T> first, second;
+
+  VectorPair() = default;
+  HWY_INLINE VectorPair(Lanes<T> a, Lanes<T> b) : first(a), second(b) {}
+  HWY_INLINE VectorPair(Lanes<T> both) : first(both), second(both) {}
+  HWY_INLINE explicit VectorPair(double constant) : first(constant), second(constant) {}
+};
+
+#define RLGUARD_UNARY(Type, name)           \
+  template <class T>                        \
+  HWY_INLINE Type<T> name(Type<T> x) {      \
+    return {name(x.first), name(x.second)}; \
+  }
+RLGUARD_UNARY(VectorPair, operator-)
+RLGUARD_UNARY(VectorPair, abs)
+RLGUARD_UNARY(VectorPair, sqrt)
+RLGUARD_UNARY(VectorPair, nearest_integer)
+RLGUARD_UNARY(VectorPair, exp)
+RLGUARD_UNARY(VectorPair, log)
+RLGUARD_UNARY(VectorPair, unit_for)
+RLGUARD_UNARY(VectorPair, exponent_of)
+RLGUARD_UNARY(VectorPair, power_of_two)
+RLGUARD_UNARY(MaskPair, operator!)
+#undef RLGUARD_UNARY
+
+#define RLGUARD_BINARY(Result, name, Left, Right)              \
+  template <class T>                                           \
+  HWY_INLINE Result<T> name(Left<T> a, Right<T> b) {           \
+    return {name(a.first, b.first), name(a.second, b.second)}; \
+  }
+RLGUARD_BINARY(VectorPair, operator+, VectorPair, VectorPair)
+RLGUARD_BINARY(VectorPair, operator-, VectorPair, VectorPair)
+RLGUARD_BINARY(VectorPair, operator*, VectorPair, VectorPair)
+RLGUARD_BINARY(VectorPair, operator/, VectorPair, VectorPair)
+RLGUARD_BINARY(VectorPair, min, VectorPair, VectorPair)
+RLGUARD_BINARY(VectorPair, max, VectorPair, VectorPair)
+RLGUARD_BINARY(VectorPair, only, MaskPair, VectorPair)
+RLGUARD_BINARY(VectorPair, unless, MaskPair, VectorPair)
+RLGUARD_BINARY(MaskPair, operator<, VectorPair, VectorPair)
+RLGUARD_BINARY(MaskPair, operator<=, VectorPair, VectorPair)
+RLGUARD_BINARY(MaskPair, operator>, VectorPair, VectorPair)
+RLGUARD_BINARY(MaskPair, operator>=, VectorPair, VectorPair)
+RLGUARD_BINARY(MaskPair, operator==, VectorPair, VectorPair)
+RLGUARD_BINARY(MaskPair, operator&&, MaskPair, MaskPair)
+RLGUARD_BINARY(MaskPair, operator||, MaskPair, MaskPair)
+#undef RLGUARD_BINARY
+
+template <class T>
+HWY_INLINE VectorPair<T> select(MaskPair<T> mask, VectorPair<T> yes, VectorPair<T> no) {
+  return {select(mask.first, yes.first, no.first), select(mask.second, yes.second, no.second)};
+}
+
+template <class T>
+HWY_INLINE bool any(MaskPair<T> mask) {
+  return any(mask.first || mask.second);
+}
+
+template <class To, class T>
+HWY_INLINE VectorPair<T> round_to(VectorPair<T> x) {
+  return {round_to<To>(x.first), round_to<To>(x.second)};
+}
+
+HWY_INLINE VectorPair<double> exp_normal(VectorPair<double> x) {
+  return {hn::Exp(Tag<double>(), x.first.raw), hn::Exp(Tag<double>(), x.second.raw)};
+}
+
+HWY_INLINE VectorPair<double> exp2_normal(VectorPair<double> x) {
+  return exp_normal(x * VectorPair<double>(math::kLogOfTwo));
+}
+
+/// Adding this rounds a float to an integer, which is then in the lowest bits.
+inline constexpr double kRounder = 0x1.8p23;
+
+/// x * 2^(rounded - kRounder), if that is a normal number.
+HWY_INLINE VectorPair<float> times_power_of_two(VectorPair<float> x, VectorPair<float> rounded) {
+  const hn::RebindToUnsigned<Tag<float>> ints;
+  const auto half = [&](Lanes<float> y, Lanes<float> low_bits) HWY_ATTR {
+    const auto exponent = hn::ShiftLeft<23>(hn::BitCast(ints, low_bits.raw));
+    return hn::BitCast(Tag<float>(), hn::Add(hn::BitCast(ints, y.raw), exponent));
+  };
+  return {half(x.first, rounded.first), half(x.second, rounded.second)};
+}
+
+/// Half the instructions of Highway's Exp, which also serves subnormal results.
+HWY_INLINE VectorPair<float> exp_normal(VectorPair<float> x) {
+  using V = VectorPair<float>;
+  const V rounded = x * V(math::kLog2OfE) + V(kRounder);
+  const V twos = rounded - V(kRounder);
+  const V r = (x - twos * V(math::kLogOfTwoHigh)) - twos * V(math::kLogOfTwoLow);
+  // A fit of (e^r - 1 - r) / r^2 on |r| <= ln(2) / 2, in Estrin's form for a short chain.
+  const V square = r * r;
+  const V tail = (V(0.499999934) + V(0.166665201) * r) +
+                 square * ((V(0.0416683943) + V(0.00836878062) * r) + square * V(0.00138144648));
+  return times_power_of_two((V(1) + r) + square * tail, rounded);
+}
+
+HWY_INLINE VectorPair<float> exp2_normal(VectorPair<float> x) {
+  using V = VectorPair<float>;
+  const V rounded = x + V(kRounder);
+  const V f = x - (rounded - V(kRounder));
+  // A minimax fit of 2^f on |f| <= 1/2, within 1.1e-7.
+  const V tail =
+      V(0.240222424) + f * (V(0.0555073395) + f * (V(0.00967151765) + f * V(0.00132647355)));
+  return times_power_of_two(V(1) + f * (V(0.693147004) + f * tail), rounded);
+}
+
+}  // namespace rlguard::cpu::RLGUARD_TARGET

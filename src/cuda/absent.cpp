@@ -1,4 +1,0 @@
-// Stands in for the CUDA kernels in a build without them.
-#include "kernels/backend.h"
-
-const rlguard::kernels::Backend* rlguard::kernels::cuda_backend() { return nullptr; }

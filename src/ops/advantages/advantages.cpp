@@ -1,0 +1,148 @@
+#include "generated/advantages.h"
+#include "ops/advantages/episodes.h"
+#include "rlguard/math/formulas/advantages.h"
+#include "runtime/faults.h"
+#include "runtime/packing.h"
+
+namespace rlguard::ops {
+namespace {
+
+Input aligned_bootstrap(const Call& call, const Input& original, const Input& rewards,
+                        int64_t dim) {
+  Input bootstrap = original;
+  if (!bootstrap.tensor.defined() || bootstrap.tensor.dim() == 0) return bootstrap;
+  c10::SymDimVector sizes(rewards.tensor.sym_sizes());
+  bootstrap.per_row = call.offsets().defined();
+  if (bootstrap.per_row) {
+    sizes = {call.offsets().sym_numel() - 1, 1};
+    dim = 1;
+  }
+  if (!sizes.empty()) sizes[dim] = 1;
+  if (bootstrap.tensor.dim() == std::ssize(sizes) - 1 && dim < bootstrap.tensor.dim()) {
+    bootstrap.insert_dim(dim);
+  }
+  const auto given = bootstrap.tensor.sym_sizes();
+  const c10::SymIntArrayRef wanted(sizes);
+  if (given != wanted &&
+      (sizes.empty() || dim + 1 != std::ssize(sizes) || given != wanted.slice(0, dim))) {
+    call.refuse_shape(original, "hold one value for each row of", rewards);
+  }
+  return bootstrap;
+}
+
+/// The inputs that only math::Trace<true> has.
+struct Extras {
+  Input log_probs, behavior_log_probs, done, terminated, next_values;
+};
+
+/// Flags at masked steps may hold anything.
+void check_episode_flags(const Call& call, const Input& flags, const at::Tensor& mask,
+                         int argument) {
+  const at::Tensor& given = flags.tensor;
+  if (!given.defined() || given.is_meta() || !given.is_signed()) return;
+  call.check_flags(mask.defined() ? given.masked_fill(mask.logical_not(), 0) : given, argument);
+}
+
+void check_time_limits(const Call& call, const Job& job, const Extras& extras) {
+  const at::Tensor &done = extras.done.tensor, &terminated = extras.terminated.tensor;
+  if (!done.defined() || done.is_same(terminated) || extras.next_values.tensor.defined()) return;
+  call.check_flags(Episodes(job, false).open_time_limits().to(at::kChar).neg(),
+                   kernels::Culprit::kTimeLimit);
+}
+
+at::Tensor run_episodes(Job job, const math::TraceParams& params) {
+  const Guard guard = job.guard;
+  const bool drops = guard.policy == math::Policy::kGuard;
+  job.guard.raises = false;
+  if (reads_without_waiting(job.data())) {
+    at::Tensor health = run<math::Trace<true>>(job, params);
+    if (health.const_data_ptr<int64_t>()[kernels::kBad] == 0) return health;
+  }
+  job.guard = guard;
+  const Episodes episodes(job, params.has_next_values);
+  Job repaired = episodes.without_unused_values();
+  if (guard.policy == math::Policy::kSkip) episodes.keep_ends(repaired);
+  const at::Tensor dropped = drops ? episodes.drop_bad_episodes(repaired) : at::Tensor();
+  at::Tensor health = run<math::Trace<true>>(repaired, params);
+  // A wrong call keeps nothing.
+  if (drops) health[kernels::kKept].add_(dropped.mul(health[kernels::kKept].gt(0)));
+  return health;
+}
+
+template <class C>
+Tensors run_trace(const C& call, const Input& values, const Extras& extras,
+                  math::TraceParams params) {
+  const Input& rewards = call.rewards;
+  const int64_t dim = call.dim.value_or(0);
+  const Input bootstrap = aligned_bootstrap(call, call.bootstrap, rewards, dim);
+  const auto& [log_probs, behavior, done, terminated, next_values] = extras;
+  const bool is_general =
+      params.off_policy || params.has_next_values || terminated.tensor.defined();
+  Job job{.guard = call.guard(),
+          .float64 = has_float64({rewards, values, log_probs, behavior, next_values, bootstrap}),
+          .dim = dim,
+          .mask = call.mask(rewards),
+          .inputs = {rewards, values}};
+  if (is_general) job.inputs.append({log_probs, behavior, done, terminated, next_values});
+  job.inputs.push_back(bootstrap);
+  job = packed(call, std::move(job));
+
+  params.largest = largest_of(compute_dtype(job));
+  job.outputs = {per_position(job.data(), compute_dtype(job)),
+                 per_position(job.data(), compute_dtype(job))};
+  job.valid = per_position(job.data(), at::kBool);
+  check_episode_flags(call, done, job.mask, kernels::Culprit::kDone);
+  if (!terminated.tensor.is_same(done.tensor))
+    check_episode_flags(call, terminated, job.mask, kernels::Culprit::kTerminated);
+  if (has_float64({done, terminated}) && !job.data().is_meta()) {
+    // In float32 work, a huge flag would be infinite.
+    for (const int k : {math::Trace<true>::kDone, math::Trace<true>::kTerminated}) {
+      if (at::Tensor& flags = job.inputs[k].tensor; flags.defined()) flags = flags.ne(0);
+    }
+  }
+  at::Tensor health;
+  if (terminated.tensor.defined() && !job.data().is_meta() && job.data().numel() > 0) {
+    check_time_limits(call, job, extras);
+    health = run_episodes(job, params);
+  } else {
+    // Each row is one episode.
+    if (job.guard.policy == math::Policy::kGuard) job.guard.policy = math::Policy::kSkipRow;
+    health =
+        is_general ? run<math::Trace<true>>(job, params) : run<math::Trace<false>>(job, params);
+  }
+  return {job.outputs[0], job.outputs[1], job.valid, health};
+}
+
+template <class C>
+Tensors run_with_values(const C& call, Extras extras, math::TraceParams params) {
+  extras.done = call.done;
+  extras.terminated = call.terminated.tensor.defined() ? call.terminated : call.done;
+  extras.next_values = call.next_values;
+  params.gamma = call.gamma;
+  params.lam = call.lam;
+  params.has_next_values = call.next_values.tensor.defined();
+  if (params.has_next_values && call.bootstrap.tensor.defined())
+    call.refuse("bootstrap", "be left out when there are next_values", "both");
+  return run_trace(call, call.values, extras, params);
+}
+
+}  // namespace
+
+Tensors forward(const GaeCall& call) { return run_with_values(call, {}, {}); }
+
+Tensors forward(const DiscountedReturnsCall& call) {
+  return run_trace(call, constant(0), {.done = call.done, .terminated = call.done},
+                   {.gamma = call.gamma, .lam = 1});
+}
+
+Tensors forward(const VtraceCall& call) {
+  math::TraceParams params{};
+  params.off_policy = true;
+  params.rho_bar = call.rho_bar;
+  params.c_bar = call.c_bar;
+  params.rho_pg_bar = call.rho_pg_bar;
+  params.clamp = call.clamp;
+  return run_with_values(call, {call.log_probs, call.behavior_log_probs}, params);
+}
+
+}  // namespace rlguard::ops

@@ -1,0 +1,228 @@
+// Log-probs from hidden states: the logits are made, scored and dropped a chunk of rows at a time.
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/stack.h>
+
+#include "ops/vocabulary/token_log_probs.h"
+#include "runtime/faults.h"
+
+namespace rlguard::ops {
+namespace {
+
+/// Rows of the weight that are converted at a time.
+constexpr int64_t kSlab = 8192;
+/// Logits in a chunk, unless the call says otherwise.
+constexpr int64_t kChunkElements = int64_t{1} << 26;
+
+class LinearScoring {
+ public:
+  explicit LinearScoring(const LinearTokenLogProbsCall& call)
+      : call_(call),
+        hidden_(call.hidden),
+        weight_(call.weight),
+        bias_(call.bias),
+        dtype_(has_float64({hidden_, weight_, bias_}) ? at::kDouble : at::kFloat),
+        scoring_(call, logits_stand_in()) {
+    if (const int64_t size = call.chunk_size.value_or(1); size < 1)
+      call.refuse("chunk_size", "be at least 1", std::to_string(size));
+  }
+
+  Tensors forward() {
+    Tensors results = scoring_.add_results();
+    const Job& whole = scoring_.job();
+    if (whole.data().is_meta() || whole.data().numel() == 0) {
+      results[TokenScoring::kHealth] = run<math::TokenLogProbs>(whole, scoring_.params());
+      return results;
+    }
+    Tensors healths;
+    each_chunk([&](int64_t first, const Job& chunk, const at::Tensor& /*hidden*/) {
+      const at::Tensor culprit = healths.emplace_back(
+          run<math::TokenLogProbs>(chunk, scoring_.params()))[kernels::kCulprit];
+      const int64_t shift = kernels::Culprit::key(first * vocabulary(), 0, 0);
+      culprit.clamp_max_(kernels::Culprit::kNone - shift).add_(shift);
+    });
+    const at::Tensor all = at::stack(healths);
+    const at::Tensor& health = results[TokenScoring::kHealth] = healths[0];
+    health.slice(0, 0, kernels::kCulprit).copy_(all.slice(1, 0, kernels::kCulprit).sum(0));
+    health[kernels::kCulprit].copy_(all.select(1, kernels::kCulprit).min());
+    raise_if_asked(whole.guard, health);
+    return results;
+  }
+
+  Tensors backward() {
+    Tensors gradients{call_.gradient_for(0, hidden_), call_.gradient_for(1, weight_),
+                      call_.gradient_for(2, bias_)};
+    const auto temperature = static_cast<int>(gradients.size());
+    if (!hidden_.tensor.is_meta()) {
+      scoring_.add_incoming_gradients(temperature);
+      fill_in(gradients);
+    }
+    gradients.push_back(scoring_.temperature_gradient(temperature));
+    return gradients;
+  }
+
+ private:
+  /// Those of the hidden states, the weight and any bias.
+  void fill_in(const Tensors& gradients) {
+    // Sums over chunks are kept in the compute type.
+    Tensors sums(3);
+    for (size_t k = 0; k < gradients.size(); ++k) {
+      if (!gradients[k].defined()) continue;
+      sums[k] =
+          (k == 0 || gradients[k].scalar_type() == dtype_ ? gradients[k]
+                                                          : per_position(gradients[k], dtype_))
+              .zero_();
+    }
+    each_chunk([&](int64_t first, const Job& chunk, const at::Tensor& hidden) {
+      const at::Tensor& of_logits = chunk.data();
+      scoring_.differentiate_temperature(chunk);
+      run_gradient<math::TokenLogProbsGradient>(chunk, scoring_.params(), {of_logits});
+      if (sums[2].defined()) sums[2].add_(of_logits.sum(0));
+      const at::Tensor scale = scale_for_float16(of_logits);
+      // A dropped row's gradient is 0, but 0 times its NaN would not be.
+      const at::Tensor dropped = chunk.mask.logical_not().unsqueeze(1);
+      if (sums[0].defined()) {
+        const at::Tensor of_hidden = per_position(hidden, dtype_).zero_();
+        each_slab([&](auto slab) {
+          add_product(of_hidden, slab(of_logits, 1), slab(weight_.tensor, 0), scale);
+        });
+        as_rows(sums[0]).narrow(0, first, hidden.size(0)).copy_(of_hidden.masked_fill_(dropped, 0));
+      }
+      if (sums[1].defined()) {
+        const at::Tensor kept = hidden.masked_fill(dropped, 0);
+        each_slab(
+            [&](auto slab) { add_product(slab(sums[1], 0), slab(of_logits, 1).t(), kept, scale); });
+      }
+    });
+    for (size_t k = 1; k < gradients.size(); ++k) {
+      if (gradients[k].defined()) gradients[k].copy_(sums[k]);
+    }
+  }
+
+  Input logits_stand_in() const {
+    const at::Tensor &hidden = hidden_.tensor, &weight = weight_.tensor;
+    if (hidden.dim() == 0) call_.refuse("hidden", "have a last dimension", "shape []");
+    if (weight.dim() != 2 || weight.sym_size(1) != hidden.sym_size(-1) ||
+        weight.sym_size(0).maybe_as_int().value_or(0) > math::kLargestVocabulary) {
+      call_.refuse_shape(weight_, "be [at most 16777216 tokens, the last dimension] of", hidden_);
+    }
+    if (bias_.tensor.defined() && bias_.tensor.sym_sizes() != weight.sym_sizes().slice(0, 1)) {
+      call_.refuse_shape(bias_, "hold one value for each row of", weight_);
+    }
+    c10::SymDimVector sizes(hidden.sym_sizes());
+    sizes.back() = weight.sym_size(0);
+    return {new_tensor(hidden, {}, dtype_).expand_symint(sizes), "logits"};
+  }
+
+  int64_t vocabulary() const { return weight_.tensor.size(0); }
+  at::IntArrayRef row_shape() const {
+    return hidden_.tensor.sizes().slice(0, hidden_.tensor.dim() - 1);
+  }
+  at::Tensor as_rows(const at::Tensor& hidden) const {
+    return hidden.reshape({c10::multiply_integers(row_shape()), hidden.size(-1)});
+  }
+
+  /// Calls `body(slab)`, where `slab(tensor, dim)` is the next part of the vocabulary.
+  template <class Body>
+  void each_slab(Body body) const {
+    for (int64_t first = 0; first < vocabulary(); first += kSlab) {
+      body([=](const at::Tensor& tensor, int64_t dim) {
+        return tensor.slice(dim, first, first + kSlab);
+      });
+    }
+  }
+
+  /// The dtype of a matrix product's factors: half precision only where that is faster.
+  at::ScalarType factor_dtype() const {
+    const at::ScalarType given = hidden_.tensor.scalar_type();
+    const bool as_given =
+        hidden_.tensor.is_cuda() && dtype_ == at::kFloat && given == weight_.tensor.scalar_type();
+    return as_given ? given : dtype_;
+  }
+
+  /// Most of the logits' gradient lies below float16's range. If it is to be rounded to that, this
+  /// moves it to the top of the range in place, and gives the factor.
+  at::Tensor scale_for_float16(const at::Tensor& gradient) const {
+    if (factor_dtype() != at::kHalf || gradient.numel() == 0) return {};
+    const at::Tensor peak = at::linalg_vector_norm(gradient, math::kInfinity);
+    at::Tensor scale = peak.nan_to_num(1, 1).clamp_min(0x1p-100).reciprocal().mul(0x1p14);
+    gradient.mul_(scale);
+    return scale;
+  }
+
+  /// sum += a b / scale, where the product is never rounded to half precision.
+  void add_product(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b,
+                   const at::Tensor& scale = {}) const {
+    const at::ScalarType factors = factor_dtype();
+    if (factors == dtype_) {
+      sum.addmm_(a.to(dtype_), b.to(dtype_));
+      return;
+    }
+    const at::Tensor product = at::mm(a.to(factors), b.to(factors), dtype_);
+    scale.defined() ? sum.addcdiv_(product, scale) : sum.add_(product);
+  }
+
+  /// Calls `body(first row, job, hidden states)` for each chunk, with the job's logits filled in.
+  template <class Body>
+  void each_chunk(Body body) {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const at::Tensor hidden = as_rows(hidden_.tensor);
+    const int64_t rows = hidden.size(0);
+    const int64_t usual = std::max<int64_t>(kChunkElements / std::max<int64_t>(vocabulary(), 1), 1);
+    const int64_t size = std::min(call_.chunk_size.value_or(usual), rows);
+    const at::Tensor room = new_tensor(hidden, {size, vocabulary()}, dtype_);
+
+    const at::Tensor bias = bias_with_bans();
+
+    Job flat = scoring_.job();
+    flat.whole = &scoring_.job();
+    flat.guard.raises = false;
+    each_row_operand(flat, [&](const at::Tensor& x) {
+      const at::Tensor aligned = x.dim() > std::ssize(row_shape()) ? x.squeeze(-1) : x;
+      return aligned.expand(row_shape()).reshape({rows});
+    });
+    for (int64_t first = 0; first < rows; first += size) {
+      const at::Tensor part = hidden.slice(0, first, first + size);
+      const at::Tensor logits = room.narrow(0, 0, part.size(0));
+      logits.zero_();
+      each_slab(
+          [&](auto slab) { add_product(slab(logits, 1), part, slab(weight_.tensor, 0).t()); });
+      // Only the bias can ban a token: an infinite factor would put NaN into the other's gradient.
+      logits.nan_to_num_(math::kNan, math::kInfinity, math::kNan);
+      if (bias.defined()) logits.add_(bias);
+      Job chunk = flat;
+      chunk.inputs[0].tensor = logits;
+      each_row_operand(chunk, [&](const at::Tensor& x) { return x.slice(0, first, first + size); });
+      body(first, chunk, part);
+    }
+  }
+
+  /// A ban by the lowest value of a narrower dtype stays a ban.
+  at::Tensor bias_with_bans() const {
+    const at::Tensor& bias = bias_.tensor;
+    if (!bias.defined()) return {};
+    return bias.masked_fill(bias.eq(-largest_of(bias.scalar_type())), -math::kInfinity);
+  }
+
+  template <class Change>
+  static void each_row_operand(Job& job, Change change) {
+    const auto apply = [&](at::Tensor& x) {
+      if (x.defined()) x = change(x);
+    };
+    for (at::Tensor* x : {&job.mask, &job.row_used}) apply(*x);
+    for (Input& input : job.row_inputs) apply(input.tensor);
+    std::ranges::for_each(job.row_outputs, apply);
+  }
+
+  const LinearTokenLogProbsCall& call_;
+  Input hidden_, weight_, bias_;
+  at::ScalarType dtype_;  ///< Of the logits.
+  TokenScoring scoring_;
+};
+
+}  // namespace
+
+Tensors forward(const LinearTokenLogProbsCall& call) { return LinearScoring(call).forward(); }
+Tensors backward(const LinearTokenLogProbsCall& call) { return LinearScoring(call).backward(); }
+
+}  // namespace rlguard::ops

@@ -1,2 +1,0 @@
-// The CUDA back end, unchanged, compiled for the host against the headers in include/.
-#include "cuda/backend.cu"  // NOLINT(bugprone-suspicious-include)

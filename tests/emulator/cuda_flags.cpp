@@ -1,2 +1,0 @@
-// See cuda_backend.cpp.
-#include "cuda/flags.cu"  // NOLINT(bugprone-suspicious-include)

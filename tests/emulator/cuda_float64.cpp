@@ -1,2 +1,0 @@
-// See cuda_backend.cpp.
-#include "cuda/float64.cu"  // NOLINT(bugprone-suspicious-include)

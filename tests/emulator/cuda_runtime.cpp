@@ -1,2 +1,0 @@
-// See cuda_backend.cpp.
-#include "cuda/runtime.cu"  // NOLINT(bugprone-suspicious-include)
