@@ -107,13 +107,14 @@ class Operator:
 
     @property
     def results(self) -> list[str]:
-        """The schema's, in the order in which `forward` gives them."""
+        """The schema's, as `forward` gives them: the differentiable ones, the others, the saved."""
         names = [] if isinstance(self.result, Result) else list(self.result)
         for each in self.fields:
             if each.kind == "metrics":
                 names += [f"metric{k}" for k in range(len(self.metrics))]
             elif each.kind != "argument" and not (self.returns_first and each.name == "value"):
                 names.append(each.name)
+        names.sort(key=lambda name: not (self.has_gradient and name in self.differentiable))
         return names + [name for name in self.saved if name not in names]
 
     def option(self, name: str) -> Argument:

@@ -97,7 +97,8 @@ WORKLOADS += [
         speedup_over_eager=1,
     )
     for name, each in {each.operation.name: each for each in WORKLOADS}.items()
-    for shape in ((1, 64), (32, 64))
+    if each.operation not in (small.SCAN, small.LINEAR_LOG_PROBS)  # Their shapes are a model's.
+    for shape in ((1, 64) if "top-k" in name else (8, 8), (32, 64))
 ]
 
 

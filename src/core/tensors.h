@@ -63,6 +63,17 @@ inline at::Tensor per_row_or_pool(const Job& job, at::ScalarType dtype) {
   return job.pooled ? new_tensor(job.data(), {}, dtype) : per_row(job, dtype);
 }
 
+/// `stacked[k]`, without the dispatcher's cost.
+inline at::Tensor row_of(const at::Tensor& stacked, int64_t k) {
+  if (!stacked.is_cpu() && !stacked.is_cuda()) return stacked[k];
+  at::Tensor row = at::detail::make_tensor<c10::TensorImpl>(
+      c10::TensorImpl::VIEW, c10::Storage(stacked.storage()), stacked.key_set(), stacked.dtype());
+  row.unsafeGetTensorImpl()->set_sizes_and_strides(
+      stacked.sizes().slice(1), stacked.strides().slice(1),
+      stacked.storage_offset() + k * stacked.stride(0));
+  return row;
+}
+
 /// Gives the job `count` more row outputs, each a tensor of its own.
 inline void add_row_outputs(Job& job, int count) {
   for (int k = 0; k < count; ++k)
@@ -71,7 +82,7 @@ inline void add_row_outputs(Job& job, int count) {
 
 /// Makes the values that `stacked_per_row` had room for the job's next row inputs.
 inline void add_row_inputs(Job& job, const at::Tensor& stacked) {
-  for (int64_t k = 0; k < stacked.sym_size(0); ++k) job.row_inputs.push_back({stacked[k]});
+  for (int64_t k = 0; k < stacked.sym_size(0); ++k) job.row_inputs.push_back({row_of(stacked, k)});
 }
 
 }  // namespace rlguard::ops

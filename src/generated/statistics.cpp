@@ -56,13 +56,13 @@ Stats masked_stats(const at::Tensor& x, const Mask& mask, const StatsOptions& op
   auto results = ops::Dispatch<ops::MaskedStatsCall>::call(x, mask, options.dim, options.correction,
                                                            options.on_nonfinite, options.offsets,
                                                            options.group.name());
-  return {std::move(std::get<0>(results)),
+  return {std::move(std::get<6>(results)),
+          std::move(std::get<0>(results)),
           std::move(std::get<1>(results)),
           std::move(std::get<2>(results)),
           std::move(std::get<3>(results)),
           std::move(std::get<4>(results)),
           std::move(std::get<5>(results)),
-          std::move(std::get<6>(results)),
           Health(std::move(std::get<7>(results))),
           options.correction};
 }

@@ -12,13 +12,13 @@ struct MaskedStatsCall : Call {
           "Tensor x, Tensor? mask=None, int? dim=None, float correction=1, str "
           "on_nonfinite='guard', Tensor? offsets=None, str? group=None",
       .returns =
-          "Tensor count, Tensor sum, Tensor mean, Tensor var, Tensor std, Tensor min, Tensor max, "
+          "Tensor sum, Tensor mean, Tensor var, Tensor std, Tensor min, Tensor max, Tensor count, "
           "Tensor health",
       .results = 8,
       .health = 7,
       .policy = 4,
       .inputs = 0b1,
-      .outputs = 0b1111110};
+      .outputs = 0b111111};
 
   Input x;
   std::optional<int64_t> dim;

@@ -31,7 +31,7 @@ Tensors forward(const MaskedStatsCall& call) {
   const at::Tensor count = per_row_or_pool(job, at::kLong);
   (job.pooled ? job.pool_used : job.row_used) = count;
   Tensors results = run_reduced<math::Stats>(std::move(job), {call.correction});
-  results.insert(results.begin(), count);
+  results.insert(results.end() - 1, count);
   return results;
 }
 

@@ -44,8 +44,11 @@ struct GuardedOp : torch::autograd::Function<GuardedOp> {
     Tensors outputs;
     if (op.written != 0) context->mark_dirty(outputs = {inputs[0]});
     for (size_t k = 0; k < call->results.size(); ++k) {
-      if (has_bit(op.outputs, k)) outputs.push_back(call->results[k]);
-      if (has_bit(op.saved, k)) tensors.push_back(call->results[k]);
+      const at::Tensor& result = call->results[k];
+      // Autograd takes no undefined output.
+      if (has_bit(op.outputs, k))
+        outputs.push_back(result.defined() ? result : ops::new_tensor(inputs[0], {0}, at::kFloat));
+      if (has_bit(op.saved, k)) tensors.push_back(result);
     }
     if (op.reads_result) tensors[0] = outputs[0];
     context->save_for_backward(std::move(tensors));
@@ -103,9 +106,9 @@ Tensors ops::record(const Operator& op, c10::ArrayRef<at::Tensor> inputs, SavedA
   // Autograd itself would only object after the tensor had been overwritten.
   if (op.written != 0) torch::autograd::check_inplace(inputs[0], true);
   Tensors outputs = GuardedOp::apply(at::TensorList(tracked), &call);
-  auto output = outputs.begin();
-  for (size_t k = 0; k < call.results.size(); ++k) {
-    if (has_bit(op.outputs, k)) call.results[k] = std::move(*output++);
+  // The differentiable results come first.
+  for (int k = 0; k < std::popcount(op.outputs); ++k) {
+    if (call.results[k].defined()) call.results[k] = std::move(outputs[k]);
   }
   return std::move(call.results);
 }

@@ -32,7 +32,7 @@ void keep_rows_with_gradient(Job& job, const at::Tensor& marks) {
 
 at::Tensor add_row_state(Job& job, int count) {
   at::Tensor state = stacked_per_row(job, count);
-  for (int k = 0; k < count; ++k) job.row_outputs.push_back(state[k]);
+  for (int k = 0; k < count; ++k) job.row_outputs.push_back(row_of(state, k));
   return state;
 }
 

@@ -69,7 +69,9 @@ bool LossJob::needs_row_counts() const {
 }
 
 LossJob& LossJob::only_screens(int count) {
+  constexpr int64_t kWorthIt = 16384;  // Fewer positions are read faster than zeros are made.
   if (!call_.is_backward() || !reads_without_waiting(job_.data()) ||
+      job_.data().numel() < kWorthIt ||
       call_.saved(kHealth).contiguous().const_data_ptr<int64_t>()[kernels::kBad] > 0) {
     return *this;
   }
@@ -96,7 +98,7 @@ Tensors LossJob::forward(const kernels::KernelTable& loss, const void* params, i
   job_.row_outputs = {per_token ? at::Tensor() : value, divisor};
   add_row_outputs(job_, metrics);
   const at::Tensor factors = row_factors > 0 ? stacked_per_row(job_, row_factors) : at::Tensor();
-  for (int k = 0; k < row_factors; ++k) job_.saved_plans.push_back(factors[k]);
+  for (int k = 0; k < row_factors; ++k) job_.saved_plans.push_back(row_of(factors, k));
   Tensors results{value, job_.valid};
   results.insert(results.end(), job_.row_outputs.end() - metrics, job_.row_outputs.end());
   results.insert(results.end(), {run_formula(loss, job_, params), divisor, job_.row_used, factors});

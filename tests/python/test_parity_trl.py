@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-import trl_formulas
 from parity import Rollout, assert_losses_match, assert_matches, each_dtype, import_peer
 
 import rlguard
+from bench.peers import trl_formulas
 
 GRPOTrainer = import_peer("trl.trainer.grpo_trainer").GRPOTrainer
 

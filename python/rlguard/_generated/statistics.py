@@ -48,13 +48,13 @@ def masked_stats(
         group_name("masked_stats", group),
     )
     return Stats(
+        results[6],
         results[0],
         results[1],
         results[2],
         results[3],
         results[4],
         results[5],
-        results[6],
         Health(results[7]),
         correction,
     )

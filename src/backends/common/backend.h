@@ -38,13 +38,13 @@ struct Backend {
 
   const char* name;
   Kernel run;
-  Kernel draw;  ///< See kernels/draws.h.
+  Kernel draw;  ///< See draws.h.
   void (*scan_norms)(const NormScan&, Services&);
   void (*rescale)(const Rescaling&, Services&);
   bool on_host = true;
-  /// The rest are null on the host, which needs none of them.
-  void (*summarize)(const Summary&, Services&) = nullptr;
-  /// Copies host memory to the device without waiting, in a way that a graph can replay.
+  void (*summarize)(const Summary&, Services&) = nullptr;  ///< Optional.
+  /// The rest are null on the host, which needs none of them. This copies host memory to the device
+  /// without waiting, in a way that a graph can replay.
   void (*upload)(void* to, const void* from, size_t bytes, Services&) = nullptr;
   /// Host memory that kernels can write, for the life of the process.
   void* (*map_memory)(size_t bytes) = nullptr;

@@ -1,4 +1,5 @@
 // Chooses among the instruction sets at run time.
+#include "backends/common/summary.h"
 #include "backends/cpu/driver.h"
 #include "backends/cpu/lists.h"
 
@@ -18,6 +19,12 @@ RLGUARD_DECLARE_TARGET(avx512)
 
 namespace {
 
+void summarize(const kernels::Summary& summary, kernels::Services& /*services*/) {
+  math::Magnitudes all{};
+  for (int64_t k = 0; k < summary.count; ++k) all = merge(all, summary.take(k));
+  summary.finish(all);
+}
+
 template <const Target& kTarget, const ListRoutines& kLists>
 kernels::Backend backend_on(const char* name) {
   return {
@@ -29,7 +36,9 @@ kernels::Backend backend_on(const char* name) {
       },
       [](const kernels::Rescaling& list, kernels::Services& services) {
         rescale(kLists, list, services);
-      }};
+      },
+      /*on_host=*/true,
+      summarize};
 }
 
 }  // namespace

@@ -151,7 +151,7 @@ RLGUARD_INLINE BatchWeights<V> merge(const BatchWeights<V>& a, const BatchWeight
           from_fields<decltype(a.counts)>([&](int k) { return a.counts[k] + b.counts[k]; })};
 }
 
-/// Inputs: log_probs, rollout_log_probs. Row outputs: the metrics, as ops/metric_names.cpp lists
+/// Inputs: log_probs, rollout_log_probs. Row outputs: the metrics, as their declaration lists
 /// them. The first is the divisor of the weights.
 struct CorrectionMetrics : TotalReduction {
   static constexpr int kInputs = 2;

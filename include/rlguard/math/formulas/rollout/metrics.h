@@ -60,7 +60,7 @@ RLGUARD_INLINE BatchDrift<V> merge(const BatchDrift<V>& a, const BatchDrift<V>& 
           a.chi2 + b.chi2,           a.vetoed + b.vetoed};
 }
 
-/// Inputs: log_probs, rollout_log_probs. Row outputs: the metrics, as ops/metric_names.cpp lists
+/// Inputs: log_probs, rollout_log_probs. Row outputs: the metrics, as their declaration lists
 /// them.
 struct RolloutMetrics : TotalReduction {
   static constexpr int kInputs = 2;
