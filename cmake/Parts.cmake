@@ -54,6 +54,12 @@ endfunction()
 
 # Builds the kernels of a user's loss into `target`: for CUDA too, if that language is enabled.
 function(rlguard_add_loss target file)
+  get_target_property(type ${target} TYPE)
+  # From an archive, the linker would leave out kernels that only register themselves.
+  if(type STREQUAL "STATIC_LIBRARY" OR NOT file MATCHES "(^|/)[A-Za-z_][A-Za-z0-9_]*\\.h$")
+    message(FATAL_ERROR "rlguard_add_loss takes an executable or a shared library, and a header named "
+                        "like my_loss.h, but got the ${type} ${target} and ${file}.")
+  endif()
   cmake_path(ABSOLUTE_PATH file)
   rlguard_add_cpu_formulas(${target} FORMULAS "${file}" TARGETS ${rlguard_built_cpu_targets})
   if(CMAKE_CUDA_COMPILER_LOADED)

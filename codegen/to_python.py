@@ -3,6 +3,7 @@
 import inspect
 import textwrap
 from collections.abc import Iterable
+from itertools import groupby
 
 from codegen.model import REQUIRED, Argument, Family, Field, Operator, Result
 
@@ -81,12 +82,13 @@ def _body(op: Operator) -> list[str]:
         return f"Health({taken('health')})" if field.kind == "health" else taken(field.name)
 
     lines = [f"results = {called}"]
-    for option in dict.fromkeys(["", *(m.option for m in op.metrics)] if op.metrics else []):
-        chosen = [(m.name, k) for k, m in enumerate(op.metrics) if m.option == option]
-        entries = ", ".join(f"{name!r}: {taken(f'metric{k}')}" for name, k in chosen)
+    if op.metrics:
+        lines.append("metrics = {}")
+    for option, chosen in groupby(enumerate(op.metrics), lambda pair: pair[1].option):
         if option:
             lines.append(f"if {op.option(option).python.is_set.format(option)}:")
-        lines.append(f"    metrics |= {{{entries}}}" if option else f"metrics = {{{entries}}}")
+        indent = "    " if option else ""
+        lines += [f"{indent}metrics[{m.name!r}] = {taken(f'metric{k}')}" for k, m in chosen]
     return [*lines, f"return {op.result.name}({', '.join(map(value, op.fields))})"]
 
 

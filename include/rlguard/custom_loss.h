@@ -27,10 +27,21 @@ struct LossDefinition {
   void (*pack)(const double* params, math::Reduction reduction, void* to);
 };
 
-/// Gives the loss's id. A later definition of the same name replaces it.
+/// Gives the loss's id. Python finds the newest definition of a name.
 RLGUARD_API int64_t define_loss(LossDefinition definition);
 RLGUARD_API Loss call_loss(int64_t id, const std::vector<at::Tensor>& inputs, const Mask& mask,
                            std::vector<double> params, const AggregateOptions& options);
+
+/// Braces refuse to narrow a double.
+template <class Params, class Count>
+struct HoldsDoubles;
+template <class Params, size_t... K>
+            struct HoldsDoubles<Params, std::index_sequence<K...>> : std::bool_constant <
+                                                                     sizeof...(K) !=
+        0 &&
+    requires(double* values) {
+  Params{values[K]...};
+}>{};
 
 /// `L` is as for math::Simple, and its Params are all doubles. Make one at namespace scope, so that
 /// `rlguard.custom_loss` finds it in Python as soon as its library is loaded.
@@ -46,8 +57,9 @@ class CustomLoss {
                 "a loss has 1 to 4 inputs");
   static_assert(L::kTerms >= 1 && L::kTerms <= 1 + LossDefinition::kMaxMetrics,
                 "a loss has at most 3 metrics");
-  static_assert(std::is_empty_v<Params> || (sizeof(Params) == kParams * sizeof(double) &&
-                                            kParams <= LossDefinition::kMaxParams),
+  static_assert(kParams <= LossDefinition::kMaxParams &&
+                    (std::is_empty_v<Params> ||
+                     HoldsDoubles<Params, std::make_index_sequence<kParams>>::value),
                 "a loss's Params are at most 8 doubles");
 
  public:
@@ -68,10 +80,10 @@ class CustomLoss {
  private:
   template <size_t kCount>
   static std::vector<std::string> listed(const Names<kCount>& names) {
-    for (const char* name : names)
-      TORCH_CHECK_VALUE(name != nullptr,
-                        "CustomLoss: each input, param and metric must have a name");
-    return {names.begin(), names.end()};
+    std::vector<std::string> all;
+    all.reserve(kCount);
+    for (const char* name : names) all.emplace_back(name != nullptr ? name : "");
+    return all;
   }
 
   static std::vector<double> numbers(const Params& params) {

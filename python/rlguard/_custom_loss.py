@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from rlguard._generated import Loss
 from rlguard._health import Health
 from rlguard._library import call, ops
 from rlguard._packing import call_packed
+from rlguard._stateful import check_types
 
 _MAX_INPUTS, _MAX_METRICS = 4, 3
 
@@ -42,6 +44,8 @@ def custom_loss(name: str) -> Callable[..., Loss]:
                 f"{name}: the arguments must be {inputs}, a mask and any of {params}, "
                 f"but got {len(tensors)} tensors and {list(given)}"
             )
+        check_types(name, Tensor, "a tensor", **dict(zip(inputs, tensors, strict=True)))
+        check_types(name, (int, float), "a number", **given)
         results = call_packed(
             ops._custom_loss.default,
             (0, 1),
@@ -70,18 +74,25 @@ def loss_extension(
     kernels are built too.
     """
     header, built = Path(formulas).resolve(strict=True), _build.description()
+    if header.suffix != ".h" or not header.stem.isidentifier():
+        raise ValueError(f"loss_extension: formulas must be named like my_loss.h, but got {header}")
     root = Path(_build.include_paths()[0]) / "rlguard/internal"
     if not root.exists():
         raise RuntimeError("loss_extension: rlguard must be installed, but runs from a checkout")
     kernels = [f"cpu/formulas_{target}.cpp" for target in built["cpu_targets"].split()]
     if torch.cuda.is_available() if cuda is None else cuda:
         kernels += [f"cuda/{name}.cu" for name in ("formulas", "flags", "runtime")]
-    chosen = f"-DRLGUARD_FORMULAS={header.stem}"
+    # So that an edited header is built again, and shares no symbol with its earlier build.
+    chosen = [
+        f"-DRLGUARD_FORMULAS={header.stem}",
+        f"-DRLGUARD_CRC={zlib.crc32(header.read_bytes())}",
+    ]
+    hidden = "-fvisibility=hidden"
     return {
         "sources": [*map(str, sources), *(str(root / "backends" / file) for file in kernels)],
         "extra_include_paths": [*_build.include_paths(), str(root), str(header.parent)],
-        "extra_cflags": ["-std=c++20", chosen, *built["cpu_flags"].split()],
-        "extra_cuda_cflags": [chosen, *built["cuda_flags"].split()],
+        "extra_cflags": ["-std=c++20", hidden, *chosen, *built["cpu_flags"].split()],
+        "extra_cuda_cflags": [f"-Xcompiler={hidden}", *chosen, *built["cuda_flags"].split()],
         "extra_ldflags": [*(f"-L{path}" for path in _build.library_paths()), "-lrlguard"],
         "is_python_module": False,
     }

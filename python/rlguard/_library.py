@@ -49,8 +49,9 @@ def _find_type_error(op: Any, args: tuple[Any, ...]) -> TypeError | None:
             items, type_name = value, type_name.removeprefix("List[").removesuffix("]")
         expected, text = _PYTHON_TYPES[type_name]
         operation = op._schema.name.removeprefix("rlguard::").lstrip("_")
+        name = argument.name.removesuffix("_tensor")
         for k, item in enumerate(items):
-            must = f"{operation}: {argument.name}{f'[{k}]' if items is value else ''} must be"
+            must = f"{operation}: {name}{f'[{k}]' if items is value else ''} must be"
             if not isinstance(item, expected):
                 return TypeError(f"{must} {text}, but got {type(item).__name__}")
             if isinstance(item, torch.Tensor) and item.is_nested:

@@ -137,5 +137,5 @@ def global_denominator(
         jagged: list[Any] = masks
         masks, offsets = [mask.values() for mask in jagged], [mask.offsets() for mask in jagged]
     name = _shards.group_name("global_denominator", _shards.world() if group is None else group)
-    count: Tensor = call(ops._ranks_denominator.default, masks, name, reduction, averaged, offsets)
+    count: Tensor = call(ops._global_denominator.default, masks, name, reduction, averaged, offsets)
     return count

@@ -88,7 +88,7 @@ class RunningStats:
 
     def state_dict(self) -> dict[str, Tensor]:
         """Copies of ``count``, ``mean`` and ``var``, and the format's ``version``."""
-        state = {key: t.clone() for key, t in zip(_STATE_KEYS, self._state(), strict=True)}
+        state = {"count": self.count.clone(), "mean": self.mean.clone(), "var": self.var.clone()}
         return {"version": torch.tensor(_FORMAT_VERSION, device="cpu"), **state}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:

@@ -45,13 +45,9 @@ TORCH_LIBRARY_FRAGMENT(rlguard, library) {
       "_loss_definition(str name) -> (int id, str[] inputs, str[] params, float[] defaults, str[] "
       "metrics)",
       [](const std::string& name) {
-        const LossDefinition* found = ops::find_loss(ops::id_of_loss(name));
-        TORCH_CHECK_VALUE(
-            found != nullptr,
-            "custom_loss: name must be that of a CustomLoss whose library is loaded, but got '",
-            name, "'");
-        return std::tuple(ops::id_of_loss(name), found->names.inputs, found->names.params,
-                          found->defaults, found->names.metrics);
+        const ops::DefinedLoss& loss = ops::find_loss(name);
+        return std::tuple(loss.id, loss.names.inputs, loss.names.params, loss.defaults,
+                          loss.names.metrics);
       });
   library.def(
       "_ranks_merge(Tensor[] tensors, int[] kinds, int[] lengths, float[] corrections, str[] "
@@ -59,7 +55,7 @@ TORCH_LIBRARY_FRAGMENT(rlguard, library) {
       "-> Tensor[]",
       merge_flat);
   library.def(
-      "_ranks_denominator(Tensor[] masks, str? group, str reduction, bool averaged, Tensor[] "
+      "_global_denominator(Tensor[] masks, str? group, str reduction, bool averaged, Tensor[] "
       "offsets) -> Tensor",
       [](at::TensorList masks, const Name& group, const std::string& reduction, bool averaged,
          at::TensorList offsets) {

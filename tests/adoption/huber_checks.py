@@ -76,4 +76,5 @@ assert "huber_loss: mask must hold 0" in refusal(ValueError, lambda: huber_loss(
 assert "huber_loss: delta must be" in refusal(ValueError, lambda: huber_loss(x, y, delta=torch.nan))
 assert "['delta']" in refusal(TypeError, lambda: huber_loss(x, y, beta=1))
 assert "but got 'hubris'" in refusal(ValueError, lambda: rlguard.custom_loss("hubris"))
+assert "huber_loss: targets must be a tensor" in refusal(TypeError, lambda: huber_loss(x, 0.0))
 print("ok")

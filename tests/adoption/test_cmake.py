@@ -163,7 +163,10 @@ def test_a_loss_of_ones_own_gets_cpu_and_cuda_kernels(prefix, tmp_path, shell):
     (tmp_path / "main.cpp").write_text(f"""{snippets.marked("file: huber.cpp")}
         #include <iostream>
         #include <ATen/ops/tensor.h>
+        const rlguard::CustomLoss<rlguard::math::Huber> misnamed("huber loss", {{"a", "b"}});
         int main() {{
+          try {{ misnamed({{at::tensor(1.0), at::tensor(1.0)}}); return 1; }}
+          catch (c10::ValueError&) {{}}
           auto values = at::tensor({{0.5, 4.0, 1.0, 9.0}}).requires_grad_();
           auto targets = at::tensor({{0.0, 0.0, double(NAN), 0.0}});
           auto mask = at::tensor({{1, 1, 1, 0}});

@@ -68,7 +68,10 @@ def policy_loss(
         on_nonfinite,
         offsets,
     )
-    metrics = {"pg_clipfrac": results[2], "pg_clipfrac_lower": results[3], "ppo_kl": results[4]}
+    metrics = {}
+    metrics["pg_clipfrac"] = results[2]
+    metrics["pg_clipfrac_lower"] = results[3]
+    metrics["ppo_kl"] = results[4]
     return Loss(results[0], results[1], metrics, Health(results[5]))
 
 
@@ -137,7 +140,8 @@ def value_loss(
         on_nonfinite,
         offsets,
     )
-    metrics = {"vf_clipfrac": results[2]}
+    metrics = {}
+    metrics["vf_clipfrac"] = results[2]
     return Loss(results[0], results[1], metrics, Health(results[3]))
 
 

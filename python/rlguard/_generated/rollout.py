@@ -67,36 +67,31 @@ def rollout_correction(
         offsets,
         group_name("rollout_correction", group),
     )
-    metrics = {
-        "rollout_corr/rollout_is_mean": results[3],
-        "rollout_corr/rollout_is_std": results[4],
-        "rollout_corr/rollout_is_max": results[5],
-        "rollout_corr/rollout_is_min": results[6],
-        "rollout_corr/rollout_is_eff_sample_size": results[7],
-        "rollout_corr/rollout_is_ratio_fraction_high": results[8],
-        "rollout_corr/rollout_is_ratio_fraction_low": results[9],
-        "rollout_corr/rollout_is_seq_mean": results[10],
-        "rollout_corr/rollout_is_seq_std": results[11],
-        "rollout_corr/rollout_is_seq_max": results[12],
-        "rollout_corr/rollout_is_seq_min": results[13],
-        "rollout_corr/rollout_is_seq_max_deviation": results[14],
-        "rollout_corr/rollout_is_seq_fraction_high": results[15],
-        "rollout_corr/rollout_is_seq_fraction_low": results[16],
-    }
+    metrics = {}
     if normalize:
-        metrics |= {"rollout_corr/rollout_is_batch_norm_factor": results[2]}
+        metrics["rollout_corr/rollout_is_batch_norm_factor"] = results[2]
+    metrics["rollout_corr/rollout_is_mean"] = results[3]
+    metrics["rollout_corr/rollout_is_std"] = results[4]
+    metrics["rollout_corr/rollout_is_max"] = results[5]
+    metrics["rollout_corr/rollout_is_min"] = results[6]
+    metrics["rollout_corr/rollout_is_eff_sample_size"] = results[7]
+    metrics["rollout_corr/rollout_is_ratio_fraction_high"] = results[8]
+    metrics["rollout_corr/rollout_is_ratio_fraction_low"] = results[9]
+    metrics["rollout_corr/rollout_is_seq_mean"] = results[10]
+    metrics["rollout_corr/rollout_is_seq_std"] = results[11]
+    metrics["rollout_corr/rollout_is_seq_max"] = results[12]
+    metrics["rollout_corr/rollout_is_seq_min"] = results[13]
+    metrics["rollout_corr/rollout_is_seq_max_deviation"] = results[14]
+    metrics["rollout_corr/rollout_is_seq_fraction_high"] = results[15]
+    metrics["rollout_corr/rollout_is_seq_fraction_low"] = results[16]
     if band is not None:
-        metrics |= {"rollout_corr/rollout_is_oob_ratio": results[17]}
+        metrics["rollout_corr/rollout_is_oob_ratio"] = results[17]
     if reject:
-        metrics |= {
-            "rollout_corr/rollout_rs_masked_fraction": results[18],
-            "rollout_corr/rollout_rs_seq_masked_fraction": results[19],
-        }
+        metrics["rollout_corr/rollout_rs_masked_fraction"] = results[18]
+        metrics["rollout_corr/rollout_rs_seq_masked_fraction"] = results[19]
     if veto is not None:
-        metrics |= {
-            "rollout_corr/rollout_is_veto_fraction": results[20],
-            "rollout_corr/rollout_is_catastrophic_token_fraction": results[21],
-        }
+        metrics["rollout_corr/rollout_is_veto_fraction"] = results[20]
+        metrics["rollout_corr/rollout_is_catastrophic_token_fraction"] = results[21]
     return RolloutCorrection(results[0], results[1], metrics, Health(results[22]))
 
 
@@ -128,31 +123,28 @@ def rollout_metrics(
         offsets,
         group_name("rollout_metrics", group),
     )
-    metrics = {
-        "training/rollout_probs_diff_valid": results[0],
-        "training/rollout_probs_diff_max": results[1],
-        "training/rollout_probs_diff_mean": results[2],
-        "training/rollout_probs_diff_std": results[3],
-        "training/rollout_actor_probs_pearson_corr": results[4],
-        "rollout_corr/training_log_ppl": results[5],
-        "rollout_corr/training_ppl": results[6],
-        "rollout_corr/rollout_log_ppl": results[7],
-        "rollout_corr/rollout_ppl": results[8],
-        "rollout_corr/log_ppl_diff": results[9],
-        "rollout_corr/log_ppl_abs_diff": results[10],
-        "rollout_corr/log_ppl_diff_max": results[11],
-        "rollout_corr/log_ppl_diff_min": results[12],
-        "rollout_corr/ppl_ratio": results[13],
-        "rollout_corr/chi2_seq": results[14],
-        "rollout_corr/kl": results[15],
-        "rollout_corr/k3_kl": results[16],
-        "rollout_corr/chi2_token": results[17],
-        "rollout_corr/nonfinite_token_fraction": results[20],
-        "rollout_corr/nonfinite_seq_fraction": results[21],
-    }
+    metrics = {}
+    metrics["training/rollout_probs_diff_valid"] = results[0]
+    metrics["training/rollout_probs_diff_max"] = results[1]
+    metrics["training/rollout_probs_diff_mean"] = results[2]
+    metrics["training/rollout_probs_diff_std"] = results[3]
+    metrics["training/rollout_actor_probs_pearson_corr"] = results[4]
+    metrics["rollout_corr/training_log_ppl"] = results[5]
+    metrics["rollout_corr/training_ppl"] = results[6]
+    metrics["rollout_corr/rollout_log_ppl"] = results[7]
+    metrics["rollout_corr/rollout_ppl"] = results[8]
+    metrics["rollout_corr/log_ppl_diff"] = results[9]
+    metrics["rollout_corr/log_ppl_abs_diff"] = results[10]
+    metrics["rollout_corr/log_ppl_diff_max"] = results[11]
+    metrics["rollout_corr/log_ppl_diff_min"] = results[12]
+    metrics["rollout_corr/ppl_ratio"] = results[13]
+    metrics["rollout_corr/chi2_seq"] = results[14]
+    metrics["rollout_corr/kl"] = results[15]
+    metrics["rollout_corr/k3_kl"] = results[16]
+    metrics["rollout_corr/chi2_token"] = results[17]
     if veto is not None:
-        metrics |= {
-            "rollout_corr/rollout_is_veto_fraction": results[18],
-            "rollout_corr/rollout_is_catastrophic_token_fraction": results[19],
-        }
+        metrics["rollout_corr/rollout_is_veto_fraction"] = results[18]
+        metrics["rollout_corr/rollout_is_catastrophic_token_fraction"] = results[19]
+    metrics["rollout_corr/nonfinite_token_fraction"] = results[20]
+    metrics["rollout_corr/nonfinite_seq_fraction"] = results[21]
     return RolloutMetrics(metrics, Health(results[22]))

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <list>
 #include <mutex>
+#include <set>
 
 #include "generated/losses.h"
 #include "runtime/faults.h"
@@ -11,40 +12,56 @@
 namespace rlguard {
 namespace {
 
-struct Defined : LossDefinition {
-  int64_t id;
-  int fault_log;
-};
+using ops::DefinedLoss;
 
 std::mutex definitions_mutex;
-std::list<Defined> definitions;  // The newest first.
+std::list<DefinedLoss> definitions;  // The newest first.
+
+const std::string& name_of(const DefinedLoss& loss) { return loss.names.loss; }
+
+template <class Key, class KeyOf>
+const DefinedLoss& find_by(const Key& key, KeyOf key_of) {
+  const std::scoped_lock lock(definitions_mutex);
+  const auto found = std::ranges::find(definitions, key, key_of);
+  TORCH_CHECK_VALUE(
+      found != definitions.end(),
+      "custom_loss: name must be that of a CustomLoss whose library is loaded, but got '", key,
+      "'");
+  TORCH_CHECK_VALUE(found->mistake.empty(), found->mistake);
+  return *found;
+}
+
+void check_names(const LossNames& names) {
+  std::set<std::string> taken{"mask", "reduction", "denominator", "on_nonfinite", "offsets"};
+  for (const auto& each : {std::vector{names.loss}, names.inputs, names.params, names.metrics}) {
+    for (const std::string& name : each) {
+      const auto fits = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
+      TORCH_CHECK_VALUE(
+          !name.empty() && std::ranges::all_of(name, fits) && taken.insert(name).second,
+          "CustomLoss: each name must consist of letters, digits and underscores, and differ from "
+          "the others and from the options of a loss, but got '",
+          name, "'");
+    }
+  }
+}
 
 }  // namespace
 
-int64_t ops::id_of_loss(std::string_view name) {
-  return static_cast<int64_t>(std::hash<std::string_view>()(name) >> 1);
-}
-
-const LossDefinition* ops::find_loss(int64_t id) {
-  const std::scoped_lock lock(definitions_mutex);
-  const auto found = std::ranges::find(definitions, id, &Defined::id);
-  return found != definitions.end() ? &*found : nullptr;
-}
+const DefinedLoss& ops::find_loss(const std::string& name) { return find_by(name, name_of); }
 
 int64_t define_loss(LossDefinition definition) {
-  const auto check_name = [](const std::string& name) {
-    const auto fits = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
-    TORCH_CHECK_VALUE(
-        !name.empty() && std::ranges::all_of(name, fits),
-        "CustomLoss: a name must consist of letters, digits and underscores, but got '", name, "'");
-  };
-  check_name(definition.names.loss);
-  std::ranges::for_each(definition.names.inputs, check_name);
   const std::scoped_lock lock(definitions_mutex);
-  const int64_t id = ops::id_of_loss(definition.names.loss);
-  const int fault_log = ops::fault_log_of(definition.names.loss);
-  definitions.push_front({std::move(definition), id, fault_log});
-  return id;
+  const std::string name = definition.names.loss;
+  const std::string key = c10::str(name, " ", std::ranges::count(definitions, name, name_of));
+  DefinedLoss& loss = definitions.emplace_front(
+      DefinedLoss{std::move(definition), static_cast<int64_t>(std::hash<std::string>()(key) >> 1)});
+  try {
+    check_names(loss.names);
+    loss.fault_log = ops::fault_log_of("custom " + name);
+  } catch (const c10::Error& error) {
+    loss.mistake = error.what_without_backtrace();
+  }
+  return loss.id;
 }
 
 Loss call_loss(int64_t id, const std::vector<at::Tensor>& inputs, const Mask& mask,
@@ -56,15 +73,13 @@ Loss call_loss(int64_t id, const std::vector<at::Tensor>& inputs, const Mask& ma
                             options.denominator.tensor(), options.on_nonfinite, options.offsets);
   Loss loss{value, valid, {}, Health(health)};
   const at::Tensor metrics[] = {first, second, third};
-  const std::vector<std::string>& names = ops::find_loss(id)->names.metrics;
+  const std::vector<std::string>& names = find_by(id, &DefinedLoss::id).names.metrics;
   for (size_t k = 0; k < names.size(); ++k) loss.metrics.emplace(names[k], metrics[k]);
   return loss;
 }
 
 ops::Tensors ops::forward(const CustomLossCall& call) {
-  const auto* definition = static_cast<const Defined*>(find_loss(call.id));
-  if (definition == nullptr)
-    call.refuse("id", "be that of a loss whose library is loaded", std::to_string(call.id));
+  const DefinedLoss* definition = &find_by(call.id, &DefinedLoss::id);
   const LossNames& names = definition->names;
   call.speak_for(names.loss, definition->fault_log);
 

@@ -4,10 +4,15 @@
 
 namespace rlguard::ops {
 
-/// The same in every process, since a compiled graph may be cached with it.
-int64_t id_of_loss(std::string_view name);
+/// A definition lives for ever.
+struct DefinedLoss : LossDefinition {
+  int64_t id;  ///< The same in every process, since a compiled graph may be cached with it.
+  int fault_log = 0;
+  /// Said when it is used, since an error while a library loads would end the process.
+  std::string mistake;
+};
 
-/// Null if there is none. A definition lives for ever.
-const LossDefinition* find_loss(int64_t id);
+/// The newest of that name. It throws if there is none, or if it has a mistake.
+const DefinedLoss& find_loss(const std::string& name);
 
 }  // namespace rlguard::ops

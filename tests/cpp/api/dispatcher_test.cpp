@@ -43,7 +43,7 @@ TEST(Dispatcher, EveryOperatorHasEveryBackEnd) {
   for (const auto& [name, overloads] : operators) {
     // These run no formula.
     const auto begins = [&name = name](const char* prefix) { return name.starts_with(prefix); };
-    constexpr std::array kPlain{"_health_", "_faults_",  "_loss_",
+    constexpr std::array kPlain{"_health_", "_faults_",  "_loss_", "_global_",
                                 "_ranks_",  "_verdict_", "_build_"};
     if (std::ranges::any_of(kPlain, begins)) continue;
     for (const c10::OperatorHandle& overload : overloads) {
