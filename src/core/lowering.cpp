@@ -98,6 +98,7 @@ class Lowering {
       geometry.row_sizes[g] = groups[g].size;
       for (const Entry& entry : entries_) entry.strides->rows[g] = entry.by_dim[groups[g].dim];
     }
+    if (geometry.rows == 0) geometry.length = 0;  // It may have been any number.
     return true;
   }
 

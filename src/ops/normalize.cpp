@@ -90,7 +90,7 @@ Tensors forward(const GroupNormalizeCall& call) {
       call.refuse("groups", c10::str("be a positive size that divides the ", count, " scores"),
                   c10::str(size));
     }
-    sizes = {count / size, size};
+    sizes = {count / size, size.min(count.max(1))};  // Any size divides no scores.
   } else {
     call.refuse_missing("groups", "be an integer or a tensor");
   }

@@ -136,12 +136,12 @@ Tensors forward(const RunningStatsLoadCall& call) {
     call.refuse("version", "be " + std::to_string(kRunningStatsVersion),
                 std::to_string(call.version));
   }
-  const auto read = [&](const char* name, Kinds kinds, const at::Tensor& given) {
-    return call.shaped_like(call.tensor(name, kinds, given), {state.mean.tensor, "this object"});
+  const auto read = [&](const char* name, Kinds kinds, const at::Tensor& given, const Input& like) {
+    return call.shaped_like(call.tensor(name, kinds, given), like);
   };
-  const State saved = checked(
-      call, {read("count", Kinds::kInteger, call.count), read("mean", Kinds::kFloating, call.mean),
-             read("var", Kinds::kFloating, call.var)});
+  const Input lead = read("mean", Kinds::kFloating, call.mean, {state.mean.tensor, "this object"});
+  const State saved = checked(call, {read("count", Kinds::kInteger, call.count, lead), lead,
+                                     read("var", Kinds::kFloating, call.var, lead)});
   if (state.mean.tensor.is_meta()) return {};
   const at::Tensor mean = saved.mean.tensor.to(state.mean.tensor.scalar_type());
   const at::Tensor var = saved.var.tensor.to(state.mean.tensor.scalar_type());

@@ -56,6 +56,7 @@ template <class C, class Read = decltype(&C::read),
           class K = std::make_index_sequence<kOutputsOf<C> + std::popcount(C::kOperator.saved)>>
 class Dispatch;
 
+// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher fixes the types.
 template <class C, class... A, size_t... K>
 class Dispatch<C, void (C::*)(A...), std::index_sequence<K...>> {
   static constexpr const Operator& kOp = C::kOperator;
@@ -188,5 +189,6 @@ class Dispatch<C, void (C::*)(A...), std::index_sequence<K...>> {
     return to_tuple<kGradients>(with_history(std::move(gradients), composite));
   }
 };
+// NOLINTEND(performance-unnecessary-value-param)
 
 }  // namespace rlguard::ops

@@ -162,6 +162,7 @@ TEST_F(Errors, Normalization) {
 }
 
 TEST_F(Errors, Groups) {
+  EXPECT_EQ(group_normalize(ones({0}), INT64_MAX).value.numel(), 0);
   EXPECT_REFUSED(
       ValueError, group_normalize(x, 4),
       "group_normalize: groups must be a positive size that divides the 6 scores, but got 4");

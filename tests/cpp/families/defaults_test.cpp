@@ -100,6 +100,7 @@ TEST_F(GuardedThreads, ShareOneStreakAndOneOfThemIsStopped) {
   EXPECT_EQ(take_warnings().size(), 1);
   std::atomic<int> stops = 0;
   std::vector<std::jthread> threads;
+  threads.reserve(3);
   for (int thread = 0; thread < 3; ++thread) {
     threads.emplace_back([&] {
       for (int i = 0; i < 33; ++i) {
