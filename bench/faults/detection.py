@@ -8,6 +8,7 @@ judged alone against the clean history. Markdown goes to stdout and progress to 
 import argparse
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -30,15 +31,15 @@ EXPONENT_BITS = 1 << torch.arange(23, 31, dtype=torch.int32)  # No other bit can
 class Study:
     run: Run
     steps: int
-    tuning_seeds: range
+    tuning_seeds: Sequence[int]
     held_out_seeds: range
 
 
 STUDIES = [
     Study(runs.small_policy, 2000, range(6), range(100, 115)),
-    Study(runs.language_model, 1000, range(3), range(101, 113)),
+    Study(runs.language_model, 1000, range(3), range(101, 105)),
     Study(runs.sac_critic, 5000, range(3), range(100, 108)),
-    Study(runs.ppo_cartpole, 5000, range(3), range(100, 108)),
+    Study(runs.ppo_cartpole, 5000, (*range(3), *range(100, 108)), range(108, 116)),
 ]
 
 

@@ -119,8 +119,12 @@ at::Tensor History::advance(const Readings& now, const at::Tensor& sites, const 
   const at::Tensor recurs = surges_.ge(patience_);
 
   const at::Tensor each = rule_->features(now);
-  const at::Tensor usable =
-      now.peak.gt(0).logical_and(each.isfinite().all(1)).logical_and(passes.logical_or(recurs));
+  const at::Tensor harmless =
+      rule_->is_harmless(now, memory_.index_select(0, sites), seen_.index_select(0, sites))
+          .logical_and(faulty);
+  const at::Tensor usable = now.peak.gt(0)
+                                .logical_and(each.isfinite().all(1))
+                                .logical_and(passes.logical_or(recurs).logical_or(harmless));
   // A tensor that was observed twice counts once, with its larger features.
   const auto by_site = [&](const at::Tensor& rows) {
     return rows.new_zeros({seen_.size(0), rows.size(1)})

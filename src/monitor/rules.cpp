@@ -94,6 +94,18 @@ class Shape final : public Rule {
     return at::stack({gap.masked_fill(absurd, math::kInfinity), over(rest_of(now)), now.peak}, 1);
   }
 
+  /// As a small network converges, one unit may come to stand out further and further. Learning
+  /// that from the first alarm spares the next ones.
+  at::Tensor is_harmless(const Readings& now, const at::Tensor& memory,
+                         const at::Tensor& seen) const override {
+    const at::Tensor records = memory.view({-1, kFeatures, kBlocks}).amax(2);
+    return features(now)
+        .le(records.mul(3))
+        .all(1)
+        .logical_and(now.nonzero.le(kFewElements))
+        .logical_and(now.peak.mul(8).le(recent_peak(memory, seen)));
+  }
+
   /// The window is a ring of blocks, each with the records of its steps.
   at::Tensor remember(const at::Tensor& features, const at::Tensor& memory,
                       const at::Tensor& seen) const override {

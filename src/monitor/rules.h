@@ -53,6 +53,12 @@ class Rule {
   virtual at::Tensor features(const Readings& now) const = 0;
   virtual at::Tensor remember(const at::Tensor& features, const at::Tensor& memory,
                               const at::Tensor& seen) const = 0;
+
+  /// Bool: the gradients that are remembered even from a faulty step.
+  virtual at::Tensor is_harmless(const Readings& now, const at::Tensor& /*memory*/,
+                                 const at::Tensor& /*seen*/) const {
+    return now.peak.new_zeros({}, at::kBool);
+  }
 };
 
 }  // namespace rlguard::monitor

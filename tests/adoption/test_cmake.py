@@ -172,8 +172,9 @@ def test_a_loss_of_ones_own_gets_cpu_and_cuda_kernels(prefix, tmp_path, shell):
           auto mask = at::tensor({{1, 1, 1, 0}});
           {snippets.marked("file: call")}
           loss.value.backward();
-          std::cout << loss.health << ' ' << loss.value.item() << ' ' << values.grad()[1].item()
-                    << ' ' << loss.metrics.at("linear_share").item() << std::endl;
+          std::cout << loss.health << ' ' << loss.value.item<double>()
+                    << ' ' << values.grad()[1].item<double>()
+                    << ' ' << loss.metrics.at("linear_share").item<double>() << std::endl;
         }}""")
     assert shell(snippets.marked("run: trainer"), tmp_path, PREFIX=prefix).endswith(
         "huber_loss: targets[2] is nan; 1 of 3 kept positions skipped 3.0625 1 0.5\n"

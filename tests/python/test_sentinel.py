@@ -227,6 +227,19 @@ def test_a_small_outlier_among_dead_units_is_no_fault(dead, outlier, passes):
     assert sentinel.check().ok == passes
 
 
+@pytest.mark.parametrize(
+    ("size", "gap", "learned"), [(0.01, 5, True), (0.01, 10, False), (1, 5, False)]
+)
+def test_a_small_and_modest_outlier_is_learned_from_its_first_alarm(size, gap, learned):
+    bias = torch.zeros(64, requires_grad=True)
+    sentinel = rlguard.Sentinel([bias])
+    bias.grad = torch.cat([torch.tensor([1.0]), torch.full((63,), 0.5)])
+    assert all(sentinel.check().ok for _ in range(100))
+    bias.grad = size * torch.cat([torch.tensor([float(gap)]), torch.ones(63)])
+    assert not sentinel.check().ok
+    assert sentinel.check().ok == learned
+
+
 def test_a_huge_flip_in_the_warm_up_blinds_no_test():
     run = Run(steps=5)
     assert not run.step(spike=1e30).ok
