@@ -1,7 +1,7 @@
 """What a declaration consists of."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
 
 REQUIRED = object()
@@ -125,4 +125,4 @@ class Operator:
 class Family:
     name: str
     doc: str
-    operators: Sequence[Operator] = field(default_factory=list)
+    operators: Sequence[Operator]

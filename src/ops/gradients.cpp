@@ -148,8 +148,8 @@ Tensors forward(const ScanTensorsCall& call) {
   const at::Tensor sizes = at::stack(
       {each.peak, found.sizes[Magnitudes::kRunnerUp], found.norm().clamp_max(largest_of(dtype))});
   // A size of 0 beside bad elements would read as a quiet gradient.
-  if (guards && (!health.is_cpu() || health.const_data_ptr<int64_t>()[kernels::kBad] > 0)) {
-    const at::Tensor lost = found.counts.slice(0, Magnitudes::kNan, Magnitudes::kNegInf + 1).any(0);
+  if (guards) {
+    const at::Tensor lost = found.faults().any(0);
     total.masked_fill_(total.eq(0).logical_and(lost.any()), math::kNan);
     sizes.masked_fill_(each.peak.eq(0).logical_and(lost), math::kNan);
   }
