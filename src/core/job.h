@@ -101,7 +101,7 @@ struct Job {
   int64_t row_dim() const { return dim >= 0 ? dim : std::max<int64_t>(data().dim() - 1, 0); }
 };
 
-/// math::kStandIn as input `k` would hold it, or NaN.
+/// math::kStandIn if input `k` may hold it, or else NaN.
 double stand_in_of(const Job& job, int k);
 
 }  // namespace rlguard::ops

@@ -34,11 +34,8 @@ DType dtype_of(const at::Tensor& tensor) {
 }
 
 double stand_in_of(const Job& job, int k) {
-  if (k < 0 || !job.has_stand_ins || !job.inputs[k].tensor.defined()) return math::kNan;
-  const at::ScalarType dtype = job.inputs[k].tensor.scalar_type();
-  constexpr auto kStandIn = static_cast<float>(math::kStandIn);
-  if (dtype == at::kHalf) return at::Half(kStandIn);
-  return dtype == at::kBFloat16 ? static_cast<float>(at::BFloat16(kStandIn)) : kStandIn;
+  return k >= 0 && job.has_stand_ins && job.inputs[k].tensor.defined() ? math::kStandIn
+                                                                       : math::kNan;
 }
 
 namespace {

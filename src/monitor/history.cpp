@@ -21,6 +21,14 @@ at::Tensor has_grown(const Readings& now, const at::Tensor& usual) {
   return at::where(now.nonzero.gt(1), now.runner_up, now.peak).gt(usual.mul(2));
 }
 
+/// Bool: just two tensors are chosen, with the sizes of a layer's weight and its bias.
+at::Tensor is_one_layer(const at::Tensor& chosen, const at::Tensor& sizes) {
+  const at::Tensor other = chosen.logical_not();
+  const at::Tensor weight = sizes.masked_fill(other, 0).max();
+  const at::Tensor bias = sizes.masked_fill(other, math::kInfinity).min();
+  return chosen.sum().eq(2).logical_and(weight.gt(bias)).logical_and(weight.fmod(bias).eq(0));
+}
+
 }  // namespace
 
 History::History(const SentinelOptions& options)
@@ -90,9 +98,19 @@ Assessment History::assess(const Readings& now, const at::Tensor& sites,
   const at::Tensor grown = at::where(at_fault, has_grown(now, usual),
                                      has_grown(now, usual.mul(2)).logical_and(seen.ge(warmup_)));
   const at::Tensor lone = now.peak.gt(usual).logical_and(grown.any().logical_not());
+  // If it moves only a few, as a first reward does in the last layer, the backward pass spreads it
+  // to a whole tensor elsewhere, or at least to the same layer's bias.
+  const at::Tensor concentrated = rule_->is_concentrated(now, memory);
+  const at::Tensor spikes = concentrated.logical_and(now.peak.gt(usual.mul(2)));
+  const at::Tensor spread =
+      grown.logical_and(concentrated.logical_not()).logical_and(now.nonzero.gt(kFewElements));
+  const at::Tensor few =
+      spikes.logical_and(spread.any().logical_or(is_one_layer(spikes, now.size)).logical_not());
   const at::Tensor huge = now.peak.gt(usual.mul(8).clamp_min(kHugePeak)).logical_and(fails_shape);
-  const at::Tensor garbled = at_fault.logical_and(
-      lone.logical_or(huge).logical_or(beyond_bounds).logical_or(now.peak.gt(absurd_peak(usual))));
+  const at::Tensor garbled = at_fault.logical_and(lone.logical_or(few)
+                                                      .logical_or(huge)
+                                                      .logical_or(beyond_bounds)
+                                                      .logical_or(now.peak.gt(absurd_peak(usual))));
   return {worst[0].to(at::kLong),
           worst[1].to(at::kLong),
           worst[2],
@@ -115,7 +133,7 @@ at::Tensor History::advance(const Readings& now, const at::Tensor& sites, const 
   const at::Tensor nonfinite =
       level.eq(int64_t{kOverflow}).logical_or(level.eq(int64_t{kNonfinite}));
   // With sparse rewards the real gradients never make a streak, since tiny ones come between them.
-  surges_ = surges_.add(faulty.logical_and(outcome.misshapen.logical_not()));
+  surges_ = surges_.add(faulty.logical_xor(garbled).logical_and(outcome.misshapen.logical_not()));
   const at::Tensor recurs = surges_.ge(patience_);
 
   const at::Tensor each = rule_->features(now);

@@ -1,6 +1,7 @@
 #include "monitor/rules.h"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/full_like.h>
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/pow.h>
 #include <ATen/ops/stack.h>
@@ -51,6 +52,11 @@ class Shape final : public Rule {
     };
     const at::Tensor rest = rest_of(now);
     const auto [gap_margin, leniency] = margins(now, records, recent_peak(memory, seen), rest);
+    const at::Tensor crest_margin =
+        at::full_like(rest, kCrestMargin).masked_fill(now.peak.gt(records[2]), kNewPeakCrestMargin);
+    // One or two elements have no shape, so the peak is all there is to test.
+    const at::Tensor peak_margin =
+        at::full_like(rest, kPeakMargin).masked_fill(now.size.le(2), kScalarPeakMargin);
     const at::Tensor has_shape = now.runner_up.gt(0).logical_and(records[0].gt(0));
     return {trial(kGapTest,
                   records[0]
@@ -60,9 +66,9 @@ class Shape final : public Rule {
                       .mul(leniency)
                       .mul(now.runner_up),
                   has_shape),
-            trial(kCrestTest, records[1].mul(shape_slack).mul(kCrestMargin).mul(leniency).mul(rest),
+            trial(kCrestTest, records[1].mul(shape_slack).mul(crest_margin).mul(leniency).mul(rest),
                   has_shape),
-            trial(kPeakTest, records[2].mul(slack).mul(kPeakMargin), records[2].gt(0)),
+            trial(kPeakTest, records[2].mul(slack).mul(peak_margin), records[2].gt(0)),
             {kGapTest,
              now.peak,
              at::zeros_like(now.peak),
@@ -94,6 +100,13 @@ class Shape final : public Rule {
     return at::stack({gap.masked_fill(absurd, math::kInfinity), over(rest_of(now)), now.peak}, 1);
   }
 
+  at::Tensor is_concentrated(const Readings& now, const at::Tensor& memory) const override {
+    const at::Tensor crest = memory.view({-1, kFeatures, kBlocks}).select(1, 1).amax(1);
+    return crest.gt(0)
+        .logical_and(now.runner_up.gt(0))
+        .logical_and(now.peak.gt(crest.mul(1.5).mul(rest_of(now))));
+  }
+
   /// As a small network converges, one unit may come to stand out further and further. Learning
   /// that from the first alarm spares the next ones.
   at::Tensor is_harmless(const Readings& now, const at::Tensor& memory,
@@ -122,7 +135,7 @@ class Shape final : public Rule {
  private:
   static constexpr int64_t kFeatures = 3, kBlocks = 16;
   static constexpr double kUsualGap = 3.9, kGapMargin = 1.35, kCrestMargin = 2.25, kPeakMargin = 8;
-  static constexpr double kFewElements = 256;
+  static constexpr double kNewPeakCrestMargin = 1.75, kScalarPeakMargin = 6;
   static constexpr double kAbsurdGap = 1e4, kImpossibleGap = 1e12, kManyElements = 16;
 
   int64_t block_length() const { return (window_ - 1) / kBlocks + 1; }
@@ -150,9 +163,14 @@ class Shape final : public Rule {
     const at::Tensor ordinary = small_and_within(recent, 16)
                                     .logical_and(now.peak.lt(records[1].mul(rest).mul(1.75)))
                                     .logical_and(dead_units.logical_not());
+    // So do those of saturated tanh units, which leaves the one that is not. Such a gap has a heavy
+    // tail, so the higher its record, the further the next one will be.
+    const at::Tensor heavy_tail = small_and_within(records[2], 2048)
+                                      .logical_and(now.nonzero.gt(32))
+                                      .logical_and(now.nonzero.le(64));
     const at::Tensor ones = at::ones_like(recent);
     return {ones.masked_fill(now.peak.le(records[2].mul(2)), kGapMargin).masked_fill(ordinary, 2),
-            ones.masked_fill(dead_units, 2)};
+            at::where(heavy_tail, records[0].div(2).clamp(1, 2), ones).masked_fill(dead_units, 2)};
   }
 
   /// Under a very high peak the subtraction is all rounding, so the runner-up, a bound, stands in.

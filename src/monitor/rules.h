@@ -24,6 +24,9 @@ struct Trial {
 /// Beyond the elements of nearly any real gradient.
 inline constexpr double kHugePeak = 1e3;
 
+/// Up to here, a few large elements can pass for a tensor's usual shape.
+inline constexpr double kFewElements = 256;
+
 /// No change in training takes a peak this far, where `usual` is that of Rule::usual_peak.
 inline at::Tensor absurd_peak(const at::Tensor& usual) { return usual.mul(1e7).clamp_min(1e6); }
 
@@ -53,6 +56,11 @@ class Rule {
   virtual at::Tensor features(const Readings& now) const = 0;
   virtual at::Tensor remember(const at::Tensor& features, const at::Tensor& memory,
                               const at::Tensor& seen) const = 0;
+
+  /// Bool: the gradients whose largest elements stand out well beyond any that did before.
+  virtual at::Tensor is_concentrated(const Readings& now, const at::Tensor& /*memory*/) const {
+    return now.peak.new_zeros({}, at::kBool);
+  }
 
   /// Bool: the gradients that are remembered even from a faulty step.
   virtual at::Tensor is_harmless(const Readings& now, const at::Tensor& /*memory*/,

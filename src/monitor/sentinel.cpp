@@ -1,5 +1,6 @@
 #include "rlguard/sentinel.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/stack.h>
@@ -231,6 +232,7 @@ class Sentinel::Core {
   /// `reduced` holds what became of the gradients that were observed earlier. It counts only if it
   /// is nonfinite and no rank had a fault of its own.
   Verdict decide(Observations seen, Observations reduced, const at::Tensor& scale, bool scaled) {
+    const at::AutoDispatchBelowADInplaceOrView untracked;
     history_.fit(std::ssize(names_), scale.device());
     seen.judge(history_, scale);
     if (!reduced.empty()) reduced.judge(history_, scale);

@@ -190,6 +190,58 @@ def test_garbage_of_any_width_stops_the_run_even_between_quiet_steps(clean, elem
         step()
 
 
+@pytest.mark.parametrize("where", ["one tensor", "a random tensor", "every tensor"])
+@pytest.mark.parametrize(
+    ("elements", "value"), [(2, 30), (3, 50), (4, 500), (8, 100), (16, 900), (32, 200)]
+)
+def test_modest_garbage_in_several_elements_stops_the_run(elements, value, where):
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3)))
+    sentinel = rlguard.Sentinel(model)
+
+    def step(*victims):
+        for parameter in model.parameters():
+            parameter.grad = torch.randn_like(parameter)
+        for victim in victims:
+            places = torch.randperm(victim.numel())[:elements]
+            victim.grad.view(-1)[places] = value * (1 + torch.rand(elements) / 10)
+        return sentinel.check()
+
+    def faulty_step():
+        if where == "every tensor":
+            return step(*model.parameters())
+        return step(model[0 if where == "one tensor" else int(torch.randint(3, ()))].weight)
+
+    assert all(step().ok for _ in range(120))
+    assert not any(faulty_step().ok for _ in range(7))
+    with pytest.raises(rlguard.FaultError):
+        faulty_step()
+
+
+@pytest.mark.parametrize("tensors", [slice(None), slice(0, 1), slice(1, 2), slice(4, 6)])
+def test_a_change_of_scale_in_some_tensors_is_accepted(tensors):
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3)))
+    sentinel, lost = rlguard.Sentinel(model), 0
+    for step in range(200):
+        for parameter in model.parameters():
+            parameter.grad = torch.randn_like(parameter)
+        for parameter in list(model.parameters())[tensors] if step >= 120 else []:
+            parameter.grad *= 100
+        lost += not sentinel.check().ok
+    assert lost == 8
+
+
+@pytest.mark.parametrize(("record", "peak", "passes"), [(4, 1, True), (1, 1, False), (4, 9, False)])
+def test_a_small_tensor_with_a_record_of_outliers_may_have_more_of_the_usual_size(
+    record, peak, passes
+):
+    head = torch.zeros(64, requires_grad=True)
+    sentinel = rlguard.Sentinel([head])
+    head.grad = torch.cat([torch.tensor([1.0]), torch.full((63,), 1 / record)])
+    assert all(sentinel.check().ok for _ in range(100))
+    head.grad = peak * torch.cat([torch.tensor([1.0]), torch.full((63,), 1 / 16)])
+    assert sentinel.check().ok == passes
+
+
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("mode", ["log", "skip"])
 @pytest.mark.parametrize(("spike", "steps"), [(1e9, 8), (math.nan, 24)])

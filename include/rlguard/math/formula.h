@@ -136,8 +136,8 @@ struct Formula {
   static constexpr int kRowOutputs = 0;
   /// How many leading fields of the plan from `plan_row` are written out for each row.
   static constexpr int kSavedPlanFields = 0;
-  /// The input that holds a behaviour policy's log-probs. There kStandIn, as rounded to the input's
-  /// dtype, counts as -inf.
+  /// The input that holds a behaviour policy's log-probs. There kStandIn, as rounded to any dtype,
+  /// counts as -inf.
   static constexpr int kBehaviorInput = -1;
   /// What the outputs hold at a bad position that is skipped.
   static constexpr double kSkipped = 0;

@@ -16,9 +16,11 @@ RLGUARD_INLINE MaskOf<V> in_domain(Domain domain, V x) {
   return is_finite(x) && (domain == Domain::kPositive ? x : -x) > V(0);
 }
 
+/// `stand_in` is kStandIn, or NaN for none. Half precision rounds it to -9984 or -10000, which stay
+/// when a tensor is widened again; both are 8 from -9992.
 template <class V>
 RLGUARD_INLINE V without_stand_in(V x, V stand_in) {
-  return select(x == stand_in, V(-kInfinity), x);
+  return select(x == stand_in || abs(x - (stand_in + V(7))) == V(8), V(-kInfinity), x);
 }
 
 /// Input `k` as it is screened.

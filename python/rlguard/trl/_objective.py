@@ -11,8 +11,9 @@ import rlguard
 
 
 def _without_stand_ins(log_probs: Tensor) -> Tensor:
-    """A serving API writes -inf as -9999."""
-    return log_probs.masked_fill(log_probs == log_probs.new_full((), -9999), -torch.inf)
+    """A serving API writes -inf as -9999, which half precision rounds."""
+    stand_ins = log_probs.new_tensor([-9999, -9984, -10000])
+    return log_probs.masked_fill(torch.isin(log_probs, stand_ins), -torch.inf)
 
 
 class Objective:

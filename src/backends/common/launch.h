@@ -120,7 +120,7 @@ struct Launch {
   Operand row_used;                          ///< And of used ones.
   Operand pool_used;                         ///< Receives their sum.
 
-  double stand_in;  ///< math::kStandIn in the dtype of the formula's kBehaviorInput.
+  double stand_in;  ///< math::kStandIn if the formula's kBehaviorInput may hold it, or NaN.
 
   /// These three are for a back end that is not on the host. The flags are described in host
   /// memory.

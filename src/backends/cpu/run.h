@@ -206,7 +206,10 @@ class Run {
     V probe(0);
     walk([&](const Position& at) HWY_ATTR {
       if constexpr (kHasGap) {
-        const V gap = at[0] - math::screened<F, V>(1, at[1], stand_in_);
+        // Cheaper than the exact test for a stand-in, which the full path makes.
+        const V gap = at[0] - (F::kBehaviorInput == 1
+                                   ? select(at[1] < stand_in_ + V(16), V(-math::kInfinity), at[1])
+                                   : at[1]);
         widest_gap_ = raised_magnitude(raised_magnitude(widest_gap_, gap.first), gap.second);
       } else {
         at.add_unmasked(probe, sum_of_checked_inputs(at));

@@ -100,16 +100,22 @@ Tensors run_trace(const C& call, const Input& values, const Extras& extras,
       if (at::Tensor& flags = job.inputs[k].tensor; flags.defined()) flags = flags.ne(0);
     }
   }
-  at::Tensor health;
-  if (terminated.tensor.defined() && !job.data().is_meta() && job.data().numel() > 0) {
-    check_time_limits(call, job, extras);
-    health = run_episodes(job, params);
-  } else {
-    // Each row is one episode.
-    if (job.guard.policy == math::Policy::kGuard) job.guard.policy = math::Policy::kSkipRow;
-    health =
-        is_general ? run<math::Trace<true>>(job, params) : run<math::Trace<false>>(job, params);
-  }
+  const bool has_episodes =
+      terminated.tensor.defined() && !job.data().is_meta() && job.data().numel() > 0;
+  if (has_episodes) check_time_limits(call, job, extras);
+  const auto run_under = [&](math::Policy policy) {
+    // Without episodes, each row is one.
+    job.guard.policy =
+        policy == math::Policy::kGuard && !has_episodes ? math::Policy::kSkipRow : policy;
+    if (has_episodes) return run_episodes(job, params);
+    return is_general ? run<math::Trace<true>>(job, params) : run<math::Trace<false>>(job, params);
+  };
+  const math::Policy policy = job.guard.policy;
+  // The counts are those of "skip", but a propagated NaN hides that a result would saturate.
+  const at::Tensor skipped =
+      policy == math::Policy::kPropagate ? run_under(math::Policy::kSkip) : at::Tensor();
+  const at::Tensor health = run_under(policy);
+  if (skipped.defined()) health[kernels::kSaturated].copy_(skipped[kernels::kSaturated]);
   return {job.outputs[0], job.outputs[1], job.valid, health};
 }
 

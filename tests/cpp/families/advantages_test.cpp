@@ -88,6 +88,13 @@ TEST_P(Scans, ABadValueCostsItsOwnEpisodeAndNoOther) {
       equals(gae(rewards, zeros, {}, {.done = done, .on_nonfinite = "skip"}).value, {1, 0, 100}));
 }
 
+TEST_P(Scans, APropagatedNanHidesNoSaturation) {
+  const Advantages out =
+      discounted_returns(vec({3e38, 3e38, kNan}), {}, {.gamma = 1, .on_nonfinite = "propagate"});
+  EXPECT_TRUE(out.value.isnan().all().item<bool>());
+  EXPECT_EQ(counts_of(out.health).saturated, 1);
+}
+
 TEST_P(Scans, AValueThatIsNeverUsedIsNotBad) {
   const at::Tensor ones = vec({1, 1, 1}), zeros = vec({0, 0, 0});
   for (const Advantages& out :

@@ -140,6 +140,9 @@ TEST_P(Faults, IncludeAServersStandInOnlyAmongBehaviorLogProbs) {
       call.mask.reset();
       EXPECT_TRUE(is_right(call));
     }
+    // As widened from bfloat16 and float16, and two real values between.
+    for (const double value : {-9984, -10000, -9985, -9992})
+      EXPECT_TRUE(is_right(with_faults(operation(), call_of({7, 96}), a, value)));
   }
 }
 

@@ -94,9 +94,8 @@ class Oracle {
     return tensor.is_floating_point() ? -limits_of(tensor.scalar_type()).largest : -kInf;
   }
 
-  Wide stand_in_of(size_t argument) const {
-    const at::ScalarType dtype = call_.data[argument].scalar_type();
-    return dtype == at::kHalf ? -10000 : dtype == at::kBFloat16 ? -9984 : -9999;
+  static bool is_stand_in(Wide value) {
+    return value == -9999 || value == -9984 || value == -10000;
   }
 
   bool is_unused(const std::string& argument, int64_t position) const {
@@ -128,7 +127,7 @@ class Oracle {
       const auto element = [&](int64_t column) -> Fault {
         const int64_t index = operands_[a].source[position * width_ + column];
         const Wide value = operands_[a].values[index].value();
-        const bool stands_in = argument.name == operation_.behavior && value == stand_in_of(a);
+        const bool stands_in = argument.name == operation_.behavior && is_stand_in(value);
         return {argument.name, call_.data[a].sizes(), index, stands_in ? -kInf : value};
       };
       const bool logits = operation_.over_vocabulary && argument.name.ends_with("logits");
