@@ -79,7 +79,7 @@ need_torch() {
 
 # verl and TRL, for comparisons. Their own requirements would replace torch and transformers.
 need_peers() {
-  pip_install numpy transformers fastapi uvicorn pillow
+  pip_install numpy transformers fastapi uvicorn pillow aiohttp
   "$VENV_PYTHON" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
     fail "the comparisons with verl and TRL need Python 3.11 or newer. Name one in PYTHON, and remove $VENV."
   # verl declares an upper bound on Python, but is pure Python.

@@ -4,7 +4,7 @@ The run is float16, with 512 responses of up to 8,192 tokens in groups of 8, cli
 truncated importance weights. The log-probs are synthetic, and stand in for the model's parameters.
 verl gets them in float32, so that nothing but the NaN can be blamed for its result.
 
-Needs verl; `./run incident` installs it. Exits nonzero if a claim that it prints does not hold.
+Needs verl. Exits nonzero if a claim that it prints does not hold.
 """
 
 import math

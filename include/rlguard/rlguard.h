@@ -5,6 +5,7 @@
 #include "rlguard/densities.h"
 #include "rlguard/faults.h"
 #include "rlguard/gradients.h"
+#include "rlguard/guard.h"
 #include "rlguard/health.h"
 #include "rlguard/log_ratio.h"
 #include "rlguard/losses.h"

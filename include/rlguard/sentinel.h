@@ -74,12 +74,16 @@ class RLGUARD_API Sentinel {
 
   /// Scans gradients now, for the next check: a parameter's, by its name, before a collective mixes
   /// it with those of other ranks, or under any other name an activation's. Any thread may call it.
-  void observe(const NamedTensors& gradients);
+  /// With `replace`, what was observed under those names since the last check no longer counts.
+  void observe(const NamedTensors& gradients, bool replace = false);
   /// Observes the gradient of `activation` when the backward pass reaches it.
   void watch(const std::string& name, const at::Tensor& activation);
 
   /// Sets the group. All its ranks call this, and are refused unless their modes agree.
   void join(const Group& group);
+
+  /// Numbers the next check, so that reports count steps as the trainer does.
+  void set_step(int64_t step);
 
   /// Reports from a device come a step late. This waits for them.
   void flush();

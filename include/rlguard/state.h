@@ -23,10 +23,11 @@ using Reporter = std::function<void(const std::string&)>;
 class RunningStats;
 class Sentinel;
 class Monitor;
+class Guard;
 
 template <class T>
-concept Stateful =
-    std::same_as<T, RunningStats> || std::same_as<T, Sentinel> || std::same_as<T, Monitor>;
+concept Stateful = std::same_as<T, RunningStats> || std::same_as<T, Sentinel> ||
+                   std::same_as<T, Monitor> || std::same_as<T, Guard>;
 
 /// These let `torch::save` and `torch::load` take such an object.
 template <Stateful T>

@@ -7,6 +7,7 @@ from rlguard._custom_loss import custom_loss, loss_extension
 from rlguard._faults import FaultWarning, report_faults, reset_faults, set_max_bad_calls
 from rlguard._generated import *  # noqa: F403
 from rlguard._gradients import TensorScan, clip_grad_norm_, scan_tensors
+from rlguard._guard import Guard, guard
 from rlguard._health import Health
 from rlguard._hooks import Watch
 from rlguard._library import FaultError, NonFiniteError
@@ -23,6 +24,7 @@ __all__ = [
     "Cause",
     "FaultError",
     "FaultWarning",
+    "Guard",
     "Health",
     "Means",
     "Monitor",
@@ -36,6 +38,7 @@ __all__ = [
     "cmake_prefix_path",
     "custom_loss",
     "global_denominator",
+    "guard",
     "include_paths",
     "library_paths",
     "loss_extension",

@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_leaves
 Observe = Callable[[list[tuple[str, Tensor]]], None]
 CommunicationHook = Callable[[Any, GradBucket], Future[Tensor]]
 
+outside_graphs: Callable[..., Any] = torch.compiler.disable
+
 
 def _is_tracked(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
@@ -62,7 +64,6 @@ class Watch:
     """The hooks of :meth:`Sentinel.watch`. ``remove()``, or the end of a ``with``, ends them."""
 
     def __init__(self, observe: Observe, layers: Iterable[tuple[str, nn.Module]]) -> None:
-        outside_graphs: Callable[..., Any] = torch.compiler.disable
         self._handles = []
         for name, layer in layers:
             prefix = f"{name}." if name else ""

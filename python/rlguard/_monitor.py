@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -68,8 +68,15 @@ class Monitor(Stateful):
 
     def step(self) -> dict[str, float]:
         """Ends the step, and gives counters such as ``"rlguard/<name>/bad"`` for a logger."""
+        return self._step(warn)
+
+    def _step_in_silence(self) -> dict[str, float]:
+        """For an adapter that has reported the faults itself."""
+        return self._step(lambda news: None if "Monitor: at step" in news else warn(news))
+
+    def _step(self, report: Callable[[str], None]) -> dict[str, float]:
         self._core.step()
-        self._pass_on_news(warn)
+        self._pass_on_news(report)
         return self.counters
 
     @property

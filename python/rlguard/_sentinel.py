@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _logger = logging.getLogger("rlguard")
 
 
-def _levels(name: str, pair: Any) -> list[float]:
+def levels_of(name: str, pair: Any) -> list[float]:
     items = pair if isinstance(pair, tuple | list) else ()
     if len(items) != 2 or not all(isinstance(item, numbers.Real) for item in items):
         raise TypeError(f"Sentinel: {name} must be a (warning, fault) pair, but got {pair!r}")
@@ -73,8 +73,8 @@ class Sentinel(Stateful):
             [_shards.local(tensor) for _, tensor in self._parameters],
             mode,
             rule,
-            None if levels is None else _levels("levels", levels),
-            _levels("jump_levels", jump_levels),
+            None if levels is None else levels_of("levels", levels),
+            levels_of("jump_levels", jump_levels),
             window,
             warmup,
             patience,
@@ -148,13 +148,20 @@ class Sentinel(Stateful):
         self._core.flush()
         self._pass_on_news(_logger.warning)
 
-    def observe(self, gradients: Parameters) -> None:
+    def observe(self, gradients: Parameters, *, replace: bool = False) -> None:
         """Scans named gradients now, for the next check.
 
-        A parameter's name makes it that parameter's gradient, and any other an activation's.
+        A parameter's name makes it that parameter's gradient, and any other an activation's. With
+        ``replace``, what was observed under those names since the last check no longer counts.
         """
         pairs = named("Sentinel", "gradients", gradients)
-        self._core.observe([name for name, _ in pairs], [_shards.local(g) for _, g in pairs])
+        tensors = [_shards.local(gradient) for _, gradient in pairs]
+        self._core.observe([name for name, _ in pairs], tensors, bool(replace))
+
+    def set_step(self, step: int) -> None:
+        """Numbers the next check, so that reports count steps as the trainer does."""
+        check_types("Sentinel", int, "an integer", step=step)
+        self._core.set_step(step)
 
     def watch(self, module: nn.Module, layers: type | tuple[type, ...] | None = None) -> Watch:
         """Observes activation gradients, so that a fault names the layer where backward went bad.

@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include "monitor/history.h"
+#include "monitor/step_guard.h"
 #include "rlguard/monitor.h"
 
 namespace rlguard::bindings {
@@ -12,6 +13,7 @@ using Texts = std::vector<std::string>;
 using Tensors = std::vector<at::Tensor>;
 using Pair = std::optional<std::vector<double>>;
 using Name = std::optional<std::string>;
+using Gradients = c10::List<std::optional<at::Tensor>>;
 using Dict = c10::Dict<std::string, at::Tensor>;
 
 NamedTensors zipped(const Texts& names, const Tensors& tensors) {
@@ -19,6 +21,23 @@ NamedTensors zipped(const Texts& names, const Tensors& tensors) {
   items.reserve(names.size());
   for (size_t k = 0; k < names.size(); ++k) items.emplace_back(names[k], tensors.at(k));
   return items;
+}
+
+Tensors unwrapped(const Gradients& given) {
+  Tensors gradients;
+  for (const std::optional<at::Tensor>& gradient : given.vec())
+    gradients.push_back(gradient.value_or(at::Tensor()));
+  return gradients;
+}
+
+std::optional<std::pair<double, double>> pair_of(const Pair& given) {
+  return given ? std::optional(std::pair(given->at(0), given->at(1))) : std::nullopt;
+}
+
+c10::Dict<std::string, double> dict_of(const Monitor::Counters& counters) {
+  c10::Dict<std::string, double> all;
+  for (const auto& [name, value] : counters) all.insert(name, value);
+  return all;
 }
 
 /// Python logs, warns and raises in its own ways, so it collects the messages after each call.
@@ -74,18 +93,16 @@ void bind_sentinel(torch::Library& library) {
                           const std::vector<double>& jump_levels, int64_t window,
                           std::optional<int64_t> warmup, int64_t patience, const Name& group) {
         auto self = c10::make_intrusive<Bound<Sentinel>>();
-        self->object.emplace(
-            zipped(names, parameters),
-            SentinelOptions{
-                mode,
-                rule,
-                levels ? std::optional(std::pair(levels->at(0), levels->at(1))) : std::nullopt,
-                {jump_levels.at(0), jump_levels.at(1)},
-                window,
-                warmup,
-                patience,
-                Group::named(group),
-                self->reporter()});
+        self->object.emplace(zipped(names, parameters),
+                             SentinelOptions{mode,
+                                             rule,
+                                             pair_of(levels),
+                                             {jump_levels.at(0), jump_levels.at(1)},
+                                             window,
+                                             warmup,
+                                             patience,
+                                             Group::named(group),
+                                             self->reporter()});
         return self;
       }))
       .def("mode", [](Self<Sentinel> self) { return self->object.value().mode(); })
@@ -98,20 +115,19 @@ void bind_sentinel(torch::Library& library) {
                return true;
              });
            })
+      .def("set_step",
+           [](Self<Sentinel> self, int64_t step) { self->object.value().set_step(step); })
       .def("observe",
-           [](Self<Sentinel> self, const Texts& names, const Tensors& gradients) {
-             self->object.value().observe(zipped(names, gradients));
+           [](Self<Sentinel> self, const Texts& names, const Tensors& gradients, bool replace) {
+             self->object.value().observe(zipped(names, gradients), replace);
            })
-      .def("check", [](Self<Sentinel> self, const c10::List<std::optional<at::Tensor>>& given,
-                       std::optional<double> scale, const std::optional<at::Tensor>& scale_tensor) {
-        Tensors gradients;
-        for (const std::optional<at::Tensor>& gradient : given.vec())
-          gradients.push_back(gradient.value_or(at::Tensor()));
+      .def("check", [](Self<Sentinel> self, const Gradients& given, std::optional<double> scale,
+                       const std::optional<at::Tensor>& scale_tensor) {
         return self->catching([&] {
           const Verdict v = self->object.value().check_gradients(
-              gradients, scale_tensor ? NumberOrTensor(*scale_tensor)
-                         : scale      ? NumberOrTensor(*scale)
-                                      : NumberOrTensor());
+              unwrapped(given), scale_tensor ? NumberOrTensor(*scale_tensor)
+                                : scale      ? NumberOrTensor(*scale)
+                                             : NumberOrTensor());
           return Tensors{v.ok, v.warning, v.found_inf, v.health.tensor(), v.record};
         });
       });
@@ -130,11 +146,6 @@ void bind_sentinel(torch::Library& library) {
 }
 
 void bind_monitor(torch::Library& library) {
-  const auto counters = [](Self<Monitor> self) {
-    c10::Dict<std::string, double> all;
-    for (const auto& [name, value] : self->object.value().counters()) all.insert(name, value);
-    return all;
-  };
   bind<Monitor>(library, "_Monitor")
       .def(torch::init([](double max_bad_share, int64_t max_bad_steps, const Name& save_to,
                           int64_t max_saves, const Name& group) {
@@ -150,7 +161,47 @@ void bind_monitor(torch::Library& library) {
            })
       .def("step",
            [](Self<Monitor> self) { self->catching([&] { return self->object.value().step(); }); })
-      .def("counters", counters);
+      .def("counters", [](Self<Monitor> self) { return dict_of(self->object.value().counters()); });
+}
+
+void bind_guard(torch::Library& library) {
+  using monitor::StepGuard;
+  bind<StepGuard>(library, "_Guard")
+      .def(torch::init([](const Texts& names, const Tensors& parameters, const Pair& levels,
+                          int64_t patience, const Name& group) {
+        auto self = c10::make_intrusive<Bound<StepGuard>>();
+        self->object.emplace(zipped(names, parameters),
+                             SentinelOptions{.levels = pair_of(levels),
+                                             .patience = patience,
+                                             .group = Group::named(group),
+                                             .reporter = self->reporter()});
+        return self;
+      }))
+      .def("observe",
+           [](Self<StepGuard> self, const std::string& name, const at::Tensor& gradient,
+              bool replace) {
+             self->object.value().sentinel().observe({{name, gradient}}, replace);
+           })
+      .def("set_step", [](Self<StepGuard> self,
+                          int64_t step) { self->object.value().sentinel().set_step(step); })
+      .def(
+          "judge",
+          [](Self<StepGuard> self, const Gradients& given, const std::optional<at::Tensor>& scale) {
+            return static_cast<int64_t>(self->object.value().judge(
+                unwrapped(given), scale ? NumberOrTensor(*scale) : NumberOrTensor()));
+          })
+      .def("check_weights",
+           [](Self<StepGuard> self, const Texts& names, const Tensors& weights) {
+             self->catching([&] {
+               self->object.value().check_weights(zipped(names, weights));
+               return true;
+             });
+           })
+      .def("conclude",
+           [](Self<StepGuard> self) {
+             return self->catching([&] { return self->object.value().conclude(); });
+           })
+      .def("metrics", [](Self<StepGuard> self) { return dict_of(self->object.value().metrics()); });
 }
 
 /// A Sentinel's rule and history alone, for the benchmark that replays recorded runs. The columns
@@ -196,6 +247,7 @@ void bind_replay(torch::Library& library) {
 TORCH_LIBRARY_FRAGMENT(rlguard, library) {
   bind_sentinel(library);
   bind_monitor(library);
+  bind_guard(library);
   bind_replay(library);
 }
 

@@ -65,6 +65,23 @@ at::Tensor History::first_real(const Readings& now, const at::Tensor& sites) con
       .logical_and(now.peak.le(kHugePeak));
 }
 
+at::Tensor History::largest_by_site(const at::Tensor& rows, const at::Tensor& sites) const {
+  return rows.new_zeros({seen_.size(0), rows.size(1)})
+      .scatter_reduce_(0, sites.unsqueeze(1).expand_as(rows), rows, "amax");
+}
+
+Readings History::without_copies(const Readings& now, const at::Tensor& sites,
+                                 const at::Tensor& is_repeat) const {
+  const at::Tensor each = rule_->features(now);
+  const at::Tensor earlier =
+      largest_by_site(each.masked_fill(is_repeat.unsqueeze(1), 0), sites).index_select(0, sites);
+  // The slack is for the rounding of a clip in half precision.
+  const at::Tensor is_copy = each.le(earlier.mul(1.05)).all(1).logical_and(is_repeat);
+  const auto cleared = [&](const at::Tensor& x) { return x.masked_fill(is_copy, 0); };
+  return {cleared(now.peak), cleared(now.runner_up), cleared(now.norm), cleared(now.nonzero),
+          now.size};
+}
+
 Assessment History::assess(const Readings& now, const at::Tensor& sites,
                            const at::Tensor& is_first_real) const {
   const at::Tensor seen = seen_.index_select(0, sites), memory = memory_.index_select(0, sites);
@@ -144,10 +161,7 @@ at::Tensor History::advance(const Readings& now, const at::Tensor& sites, const 
                                 .logical_and(each.isfinite().all(1))
                                 .logical_and(passes.logical_or(recurs).logical_or(harmless));
   // A tensor that was observed twice counts once, with its larger features.
-  const auto by_site = [&](const at::Tensor& rows) {
-    return rows.new_zeros({seen_.size(0), rows.size(1)})
-        .scatter_reduce_(0, sites.unsqueeze(1).expand_as(rows), rows, "amax");
-  };
+  const auto by_site = [&](const at::Tensor& rows) { return largest_by_site(rows, sites); };
   // The warm-up begins again with a tensor's first real gradient.
   const at::Tensor wakes =
       by_site(first_real(now, sites).logical_and(passes).unsqueeze(1).to(each.scalar_type())).gt(0);

@@ -33,6 +33,10 @@ class History {
   /// negligible. `sites` says which tensor each belongs to.
   at::Tensor first_real(const Readings& now, const at::Tensor& sites) const;
 
+  /// Zeros for each repeat that is no larger and no more misshapen than an earlier sighting.
+  Readings without_copies(const Readings& now, const at::Tensor& sites,
+                          const at::Tensor& is_repeat) const;
+
   /// Where `is_first_real`, the history says nothing.
   Assessment assess(const Readings& now, const at::Tensor& sites,
                     const at::Tensor& is_first_real) const;
@@ -48,6 +52,9 @@ class History {
   void load(const SealedState& state, int64_t count);
 
  private:
+  /// The largest of each tensor's rows, which are not negative.
+  at::Tensor largest_by_site(const at::Tensor& rows, const at::Tensor& sites) const;
+
   std::unique_ptr<const Rule> rule_;
   int64_t warmup_, patience_;
   at::Tensor memory_, seen_;

@@ -22,12 +22,21 @@ void Observations::add(const std::vector<Sighting>& sightings) {
     labels_.push_back(ops::label_of("Sentinel", sighting.name, sighting.gradient, false));
     sites_.push_back(sighting.site);
     lengths_.push_back(sighting.gradient.numel());
-    is_activation_.push_back(sighting.is_activation ? 1 : 0);
+    roles_.push_back(sighting.role);
     present_.resize(std::max(std::ssize(present_), sighting.site + 1));
     present_[sighting.site] = true;
-    elements_ += sighting.gradient.numel();
+    if (sighting.role != kRepeat) elements_ += sighting.gradient.numel();
   }
-  if (sites_.size() > room_) thin_out();
+  if (sites_.size() > room_ && sightings[0].role != kRepeat) thin_out();
+}
+
+void Observations::discard(int64_t site) {
+  if (!has(site)) return;
+  present_[site] = false;
+  for (size_t k = 0; k < sites_.size(); ++k) {
+    if (sites_[k] == site && std::exchange(roles_[k], kDiscarded) != kDiscarded)
+      elements_ -= lengths_[k];
+  }
 }
 
 void Observations::thin_out() {
@@ -39,11 +48,12 @@ void Observations::thin_out() {
         reinterpret_cast<const char*>(&labels_[k]), sizeof labels_[k]);
     const auto [entry, is_new] = numbers.emplace(key, numbers.size());
     kinds.push_back(entry->second);
+    thinned.roles_.resize(numbers.size());
+    thinned.roles_[entry->second] = roles_[k];
     if (!is_new) continue;
     thinned.labels_.push_back(labels_[k]);
     thinned.sites_.push_back(sites_[k]);
     thinned.lengths_.push_back(lengths_[k]);
-    thinned.is_activation_.push_back(is_activation_[k]);
   }
   const Magnitudes all = joined(sizes_[0].options());
   const at::Tensor gravity =
@@ -66,7 +76,11 @@ void Observations::thin_out() {
 Magnitudes Observations::joined(const at::TensorOptions& options) {
   for (at::Tensor& sizes : sizes_) sizes = sizes.to(options);
   for (at::Tensor& counts : counts_) counts = counts.to(options.device());
-  return {at::cat(sizes_, 1), at::cat(counts_, 1)};
+  const Magnitudes all{at::cat(sizes_, 1), at::cat(counts_, 1)};
+  device_roles_ = ops::sent(roles_, options.device());
+  if (std::ranges::count(roles_, kDiscarded) == 0) return all;
+  const at::Tensor discarded = device_roles_.eq(int64_t{kDiscarded});
+  return {all.sizes.masked_fill(discarded, 0), all.counts.masked_fill(discarded, 0)};
 }
 
 void Observations::judge(const History& history, const at::Tensor& loss_scale) {
@@ -76,8 +90,21 @@ void Observations::judge(const History& history, const at::Tensor& loss_scale) {
                found_.norm(), found_.counts[Magnitudes::kNonzero].to(loss_scale.scalar_type()),
                ops::sent(lengths_, loss_scale.device()).to(loss_scale.scalar_type())};
   device_sites_ = ops::sent(sites_, loss_scale.device());
+  const at::Tensor is_repeat = device_roles_.eq(int64_t{kRepeat});
+  if (roles_.back() == kRepeat) {
+    readings_ = history.without_copies(readings_, device_sites_, is_repeat);
+    // A clip or a reduction spreads a NaN, which is to be counted once.
+    const at::Tensor is_known = found_.bad().masked_fill(is_repeat, 0).any();
+    found_.faults().masked_fill_(is_repeat.logical_and(is_known), 0);
+  }
   assessment_ =
       history.assess(readings_, device_sites_, history.first_real(readings_, device_sites_));
+
+  // An activation's gradient varies too much for a finite one to stop a step by itself.
+  const at::Tensor limits =
+      at::where(device_roles_.eq(int64_t{kActivation}), int64_t{kWarning}, int64_t{kFault});
+  levels_ = assessment_.level.minimum(limits).masked_fill(found_.bad().gt(0), int64_t{kNonfinite});
+  own_faults_ = levels_.ge(int64_t{kFault}).logical_and(is_repeat.logical_not());
 }
 
 Health Observations::health() const {
@@ -87,16 +114,17 @@ Health Observations::health() const {
 at::Tensor Observations::record() const {
   const at::Tensor nonfinite = found_.bad().gt(0);
   const at::Tensor level = assessment_.level.masked_fill(nonfinite, int64_t{kNonfinite});
-  // An activation's gradient varies too much for a finite one to stop a step by itself. But it was
-  // seen in the order of the backward pass, so the first at fault shows where things went wrong.
+  // Activations were seen in the order of the backward pass, so the first at fault shows where
+  // things went wrong. A repeat only shows what became of an earlier fault.
   const at::Tensor origin =
-      ops::sent(is_activation_, level.device()).gt(0).logical_and(level.ge(int64_t{kFault}));
-  const at::Tensor step_level =
-      level.masked_fill(origin.logical_and(nonfinite.logical_not()), int64_t{kWarning}).max();
+      device_roles_.eq(int64_t{kActivation}).logical_and(level.ge(int64_t{kFault}));
+  const at::Tensor outranked = device_roles_.eq(int64_t{kRepeat}).logical_and(has_own_fault());
+  const at::Tensor step_level = levels_.masked_fill(outranked, 0).max();
   const at::Tensor gravity = assessment_.excess.atan()
                                  .div(2)
                                  .masked_fill(nonfinite, 0)
                                  .add(level)
+                                 .masked_fill(outranked, 0)
                                  .masked_fill(origin, kNonfinite + 1);
   const at::Tensor chosen = gravity.argmax().view({1});
 

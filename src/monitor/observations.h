@@ -6,17 +6,24 @@
 
 namespace rlguard::monitor {
 
+enum Role : uint8_t {
+  kParameter,
+  kActivation,
+  kRepeat,     ///< What has become of an observed gradient by the end of the step.
+  kDiscarded,  ///< It counts as all zero.
+};
+
 struct Sighting {
   int64_t site;
   std::string name;
   at::Tensor gradient;  ///< Dense.
-  bool is_activation;
+  Role role;
 };
 
 class Observations {
  public:
   void add(const std::vector<Sighting>& sightings);
-  bool empty() const { return sites_.empty(); }
+  void discard(int64_t site);
   bool has(int64_t site) const { return site < std::ssize(present_) && present_[site]; }
 
   /// There must be at least one. They are gathered on the device of `loss_scale`.
@@ -26,6 +33,8 @@ class Observations {
   const at::Tensor& sites() const { return device_sites_; }
   at::Tensor misshapen() const { return assessment_.misshapen.any(); }
   at::Tensor garbled() const { return assessment_.garbled.any(); }
+  /// Bool: the fault was there before any repeat, and so before ranks mixed their gradients.
+  at::Tensor has_own_fault() const { return own_faults_.any(); }
   Health health() const;
   /// This rank's verdict, with zeros for the step and the rank.
   at::Tensor record() const;
@@ -38,14 +47,14 @@ class Observations {
 
   std::vector<at::Tensor> sizes_, counts_;
   std::vector<kernels::Label> labels_;
-  std::vector<int64_t> sites_, lengths_, is_activation_;
+  std::vector<int64_t> sites_, lengths_, roles_;
   std::vector<bool> present_;
   int64_t elements_ = 0;
   size_t room_ = 1024;
 
   ops::Magnitudes found_;
   Readings readings_;
-  at::Tensor device_sites_;
+  at::Tensor device_sites_, device_roles_, levels_, own_faults_;
   Assessment assessment_;
 };
 

@@ -110,12 +110,13 @@ class Sentinel::Core {
     group_ = group;
   }
 
-  void observe(const NamedTensors& gradients) {
+  void observe(const NamedTensors& gradients, bool replace) {
     if (mode() == "off") return;
     const PlainTorch plain;
     const std::scoped_lock lock(mutex_);
     std::vector<Sighting> sightings;
     for (const auto& [name, gradient] : gradients.items("gradients")) {
+      if (replace) observations_.discard(site_of(name));
       if (gradient.defined())
         sightings.push_back(sighting(site_of(name), gradient, gradient.device()));
     }
@@ -150,18 +151,23 @@ class Sentinel::Core {
     for (int64_t site = 0; site < std::ssize(gradients); ++site) {
       Sighting next = sighting(site, gradients[site], device);
       dense.push_back(next.gradient);
-      (observations_.has(site) ? again : unseen).push_back(std::move(next));
+      if (observations_.has(site)) next.role = kRepeat;
+      (next.role == kRepeat ? again : unseen).push_back(std::move(next));
     }
     observations_.add(unseen);
-    Observations reduced;
-    reduced.add(again);
+    observations_.add(again);
     const bool scaled = loss_scale.number() || loss_scale.tensor().value_or(at::Tensor()).defined();
-    Verdict verdict = decide(std::exchange(observations_, {}), std::move(reduced), scale, scaled);
+    Verdict verdict = decide(std::exchange(observations_, {}), scale, scaled);
     if (mode() == "skip")
       ops::rescale(dense, verdict.record[kLevel].lt(int64_t{kFault}).to(scale.scalar_type()));
     reports_.post(verdict.record);
     deliver(raises() || device.is_cpu());
     return verdict;
+  }
+
+  void set_step(int64_t step) {
+    const std::scoped_lock lock(mutex_);
+    step_ = step;
   }
 
   void flush() {
@@ -218,7 +224,7 @@ class Sentinel::Core {
   Sighting sighting(int64_t site, const at::Tensor& gradient, at::Device device) const {
     const bool is_activation = site >= std::ssize(parameters_);
     Sighting next{site, is_activation ? names_[site] : api::gradient_name(names_[site], gradient),
-                  api::elements_of(gradient, device), is_activation};
+                  api::elements_of(gradient, device), is_activation ? kActivation : kParameter};
     ops::check_type("Sentinel", next.name, ops::Kinds::kFloating, next.gradient);
     return next;
   }
@@ -229,39 +235,29 @@ class Sentinel::Core {
     return ops::sent(sizes, at::kCPU);
   }
 
-  /// `reduced` holds what became of the gradients that were observed earlier. It counts only if it
-  /// is nonfinite and no rank had a fault of its own.
-  Verdict decide(Observations seen, Observations reduced, const at::Tensor& scale, bool scaled) {
+  Verdict decide(Observations seen, const at::Tensor& scale, bool scaled) {
     const at::AutoDispatchBelowADInplaceOrView untracked;
     history_.fit(std::ssize(names_), scale.device());
     seen.judge(history_, scale);
-    if (!reduced.empty()) reduced.judge(history_, scale);
-    const at::Tensor first = seen.record();
-    const at::Tensor own = at::stack({first, reduced.empty() ? first : reduced.record()});
-    own.select(1, kRank).fill_(group_.rank());
-    own.select(1, kRanks).fill_(group_.size());
-    own.select(1, kStep).fill_(step_++);
-    const at::Tensor flags =
-        at::stack({seen.readings().peak.gt(0).any(), seen.misshapen(), seen.garbled()});
-    const at::Tensor all = group_.gather(at::cat({own, flags.expand({2, -1}).to(at::kLong)}, 1));
+    const at::Tensor own = seen.record();
+    own[kRank].fill_(group_.rank());
+    own[kRanks].fill_(group_.size());
+    own[kStep].fill_(step_++);
+    const at::Tensor flags = at::stack(
+        {seen.readings().peak.gt(0).any(), seen.misshapen(), seen.garbled(), seen.has_own_fault()});
+    const at::Tensor all = group_.gather(at::cat({own, flags.to(at::kLong)}));
 
-    const auto gravest = [](const at::Tensor& records) {
-      return records.index_select(0, records.select(1, kLevel).argmax().view({1}))[0].slice(
-          0, 0, kVerdictWords);
-    };
-    const at::Tensor early = gravest(all.select(1, 0)), late = gravest(all.select(1, 1));
-    const at::Tensor is_late =
-        early[kLevel].lt(int64_t{kFault}).logical_and(late[kLevel].eq(int64_t{kNonfinite}));
-    const at::Tensor record = at::where(is_late, late, early);
+    // After a reduction, one rank's fault is everyone's.
+    const at::Tensor gravity = all.select(1, kLevel).add(all.select(1, -1), kNonfinite);
+    const at::Tensor record =
+        all.index_select(0, gravity.argmax().view({1}))[0].slice(0, 0, kVerdictWords);
     if (scaled) record[kLevel].copy_(history_.excuse_overflow(record[kLevel]));
     record[kTest].masked_fill_(scale.isnan().logical_and(record[kLevel].eq(int64_t{kFault})),
                                int64_t{kScaleTest});
-    const at::Tensor anywhere = all.select(1, 0).slice(1, kVerdictWords).any(0);
+    const at::Tensor anywhere = all.slice(1, kVerdictWords).any(0);
     record[kSequel].copy_(history_.advance(
         seen.readings(), seen.sites(), {record[kLevel], anywhere[0], anywhere[1], anywhere[2]}));
-    return verdict_of(record, reduced.empty() ? seen.health()
-                                              : Health(at::where(is_late, reduced.health().tensor(),
-                                                                 seen.health().tensor())));
+    return verdict_of(record, seen.health());
   }
 
   void deliver(bool wait) {
@@ -305,16 +301,19 @@ Verdict Sentinel::check_gradients(const std::vector<at::Tensor>& gradients,
   return core_->check(gradients, loss_scale);
 }
 
-void Sentinel::observe(const NamedTensors& gradients) { core_->observe(gradients); }
+void Sentinel::observe(const NamedTensors& gradients, bool replace) {
+  core_->observe(gradients, replace);
+}
 
 void Sentinel::watch(const std::string& name, const at::Tensor& activation) {
   if (mode() == "off" || !activation.requires_grad()) return;
   activation.register_hook([name, weak = std::weak_ptr(core_)](const at::Tensor& gradient) {
-    if (const auto core = weak.lock()) core->observe({{name, gradient}});
+    if (const auto core = weak.lock()) core->observe({{name, gradient}}, false);
   });
 }
 
 void Sentinel::join(const Group& group) { core_->join(group); }
+void Sentinel::set_step(int64_t step) { core_->set_step(step); }
 void Sentinel::flush() { core_->flush(); }
 const std::string& Sentinel::mode() const { return core_->mode(); }
 StateDict Sentinel::state_dict() const { return core_->state_dict(); }

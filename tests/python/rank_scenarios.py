@@ -8,6 +8,7 @@ import os
 import sys
 import traceback
 import warnings
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.testing import assert_close
 
 import rlguard
@@ -236,6 +237,81 @@ def a_sentinel_follows_a_module_that_is_sharded_later():
     if is_faulty():
         model[0].weight.grad.to_local()[1, 2] = torch.nan
     assert faulty_rank() in str(sentinel.check())
+
+
+def sharded(model):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def train_with_a_fault_at_step_40(wrap, planted=None, guards=True, guards_inner=False):
+    """Two micro-batches and torch's clip. Gives the steps that moved nothing, and the reports."""
+    torch.manual_seed(0)
+    inner = network()
+    model = wrap(inner)
+    optimizer = torch.optim.AdamW(model.parameters())
+    guard = rlguard.guard(inner if guards_inner else model, optimizer) if guards else None
+
+    def corrupt(layer, *_):
+        if strikes:
+            hook = layer.weight.register_hook(
+                lambda g: hook.remove() or g.put(torch.tensor(20), planted * g.abs().max())
+            )
+
+    def weights():
+        return torch.cat([rlguard._shards.local(p).flatten() for p in model.parameters()])
+
+    inner[0].register_forward_pre_hook(corrupt)
+    still = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", rlguard.FaultWarning)
+        for step in range(44):
+            optimizer.zero_grad()
+            for part in range(2):
+                strikes = planted is not None and (step, part) == (40, 0) and is_faulty()
+                model(own(torch.randn(96, 16))).square().mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            before = weights()
+            optimizer.step()
+            still += [step] * weights().equal(before)
+    reports = [str(w.message) for w in caught if w.category is rlguard.FaultWarning]
+    return still, reports, weights(), guard
+
+
+@scenario
+def a_guard_skips_on_all_ranks_and_names_the_faulty_one():
+    ddp = nn.parallel.DistributedDataParallel
+    with_views = partial(ddp, gradient_as_bucket_view=True)
+    for wrap, guards_inner in ((ddp, False), (with_views, True), (sharded, False)):
+        for planted in (torch.nan, 50):
+            still, (report,), *_ = train_with_a_fault_at_step_40(wrap, planted, True, guards_inner)
+            assert still == [40]
+            assert f"fault at step 40 {faulty_rank()}: 0.weight.grad[1, 4] is" in report
+
+
+@scenario
+def a_guard_keeps_the_bits_of_a_healthy_run_and_any_ranks_state_loads():
+    first_fsdp = partial(FullyShardedDataParallel, device_id=torch.device("cpu"))
+    for wrap in (nn.parallel.DistributedDataParallel, first_fsdp, sharded):
+        still, reports, weights, guard = train_with_a_fault_at_step_40(wrap)
+        assert (still, reports) == ([], [])
+        assert weights.equal(train_with_a_fault_at_step_40(wrap, guards=False)[2])
+    state = [guard.state_dict()]
+    dist.broadcast_object_list(state)
+    guard.load_state_dict(state[0])
+
+
+@scenario
+def one_ranks_nonfinite_weight_stops_all():
+    model = sharded(network())
+    optimizer = torch.optim.SGD(model.parameters())
+    rlguard.guard(model, optimizer)
+    if is_faulty():
+        model[0].weight.detach().to_local()[1, 2] = torch.nan
+    model(torch.randn(8, 16)).sum().backward()
+    with pytest.raises(rlguard.FaultError, match=rf"0.weight\[1, 2\] is nan {faulty_rank()}"):
+        optimizer.step()
 
 
 @scenario

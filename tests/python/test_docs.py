@@ -53,8 +53,8 @@ def trainers_variables(page):
 def test_the_python_of_a_page_runs(page, one_rank, tmp_path, capsys):
     variables = trainers_variables(page) | {"folder": tmp_path}
     for code in snippets.blocks(page, "python"):
-        if "rlguard.trl" in code:
-            import_peer("trl")
+        for peer in re.findall(r"from (?:rlguard\.)?(trl|transformers|stable_baselines3) ", code):
+            import_peer(peer)
         exec(code, variables)
     assert page.name != "python.md" or capsys.readouterr().out == snippets.marked("output: step.py")
     assert all(p.isfinite().all() for p in variables["model"].parameters())

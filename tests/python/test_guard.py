@@ -1,177 +1,361 @@
-"""The default policy's reports as Python sees them. The C++ laws test what each operator counts."""
+"""`rlguard.guard` in ordinary loops. Those of many ranks are in rank_scenarios.py."""
 
-import warnings
+import contextlib
+import copy
+import gc
+import io
+import math
+import pickle
+import weakref
+from functools import partial
 
 import pytest
 import torch
-from torch import nn
+from parity import import_peer
+from torch import nn, optim
 
 import rlguard
 
-
-def arrived(device):
-    """From a GPU, a report comes with a later call."""
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-    rlguard.report_faults()
+pytestmark = pytest.mark.filterwarnings("error::rlguard.FaultWarning")
 
 
-def test_a_warning_comes_once_and_points_at_the_caller(device):
-    values, zeros = torch.tensor([1, torch.nan, 2], device=device), torch.zeros(3, device=device)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        for _ in range(5):
-            rlguard.value_loss(values, zeros, zeros)
-        arrived(device)
-    (warning,) = caught
-    assert (warning.category, warning.filename) == (rlguard.FaultWarning, __file__)
-    assert str(warning.message).startswith("value_loss: values[1] is nan")
+class AdamWithAnExtraStep(optim.Adam):
+    def step(self, closure=None):
+        return super().step(closure)
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
-def test_a_dead_policy_is_stopped(backend, device):
-    tokens, old = torch.zeros(2, 3, dtype=torch.long, device=device), -torch.ones(2, 3).to(device)
-    logits = torch.full((2, 3, 5), torch.nan, device=device, requires_grad=True)
-    steps = []
-
-    def loss_of(logits):
-        scored = rlguard.token_log_probs(logits, tokens)
-        return rlguard.policy_loss(scored.value, old, old, scored.valid).value
-
-    def train():
-        step = (
-            loss_of if backend is None else torch.compile(loss_of, backend=backend, fullgraph=True)
-        )
-        for _ in range(300):
-            rlguard.token_log_probs(torch.zeros_like(logits), tokens)  # A healthy reference.
-            steps.append(step(logits).backward())
-            arrived(device)
-
-    culprit = r"token_log_probs: logits\[0, 0, 0\] is nan"
-    with (
-        pytest.warns(rlguard.FaultWarning, match=culprit),
-        pytest.raises(rlguard.FaultError, match=f"{culprit}.* 100 calls in a row"),
-    ):
-        train()
-    assert len(steps) in (99, 100)
+OPTIMIZERS = {
+    "sgd": partial(optim.SGD, lr=0.01, momentum=0.9, weight_decay=0.1),
+    "fused sgd": partial(optim.SGD, lr=0.01, momentum=0.9, fused=True),
+    "adamw": optim.AdamW,
+    "foreach adamw": partial(optim.AdamW, foreach=True),
+    "fused adamw": partial(optim.AdamW, fused=True),
+    "adafactor": optim.Adafactor,
+    "subclass": AdamWithAnExtraStep,
+}
 
 
-def test_one_bad_group_of_micro_batches_does_not_stop_a_run():
-    bad, good = torch.full((4,), torch.nan), torch.ones(4)
-    means = [rlguard.masked_mean(x).value for x in 3 * (64 * [bad] + [good])]
-    assert torch.stack(means).isnan().sum() == 3 * 64
+class Loop:
+    """Two micro-batches, torch's own clip, and a schedule."""
 
-
-def test_the_streak_can_be_set():
-    assert rlguard.set_max_bad_calls(1) == 100
-    with pytest.raises(rlguard.FaultError):
-        rlguard.masked_mean(torch.tensor([torch.nan]))
-    with pytest.raises(ValueError, match="calls must be at least 1"):
-        rlguard.set_max_bad_calls(0)
-
-
-def test_a_warning_can_be_made_an_error():
-    with warnings.catch_warnings(action="error"), pytest.raises(rlguard.FaultWarning):
-        rlguard.whiten(torch.tensor([1, 2, torch.inf]))
-
-
-def test_a_step_after_the_clip_keeps_the_weights_and_grad_scaler_sees_the_overflow(device):
-    model = nn.Linear(3, 2, device=device)
-    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler(device.type)
-    before = model.weight.detach().clone()
-    scaler.scale(model(torch.full((3,), torch.inf, device=device)).sum()).backward()
-    scaler.unscale_(optimizer)
-    assert rlguard.clip_grad_norm_(model, 1.0).value.isnan()
-    scaler.step(optimizer)
-    scaler.update()
-    assert scaler.get_scale() == 2.0**15
-    optimizer.step()
-    assert model.weight.equal(before)
-
-
-def test_a_healthy_actor_does_not_hide_a_dead_critic():
-    actor, critic = nn.Linear(3, 2), nn.Linear(3, 1)
-
-    def train(steps):
+    def __init__(self, optimizer="adamw", device="cpu", guards=True, steps=50, **options):
+        torch.manual_seed(0)
+        self.device = torch.device(device)
+        self.model = nn.Sequential(nn.Linear(24, 40), nn.Tanh(), nn.Linear(40, 8)).to(device)
+        self.forward = self.model
+        self.optimizer = OPTIMIZERS[optimizer](self.model.parameters())
+        self.guard = rlguard.guard(self.model, self.optimizer, **options) if guards else None
+        self.schedule = optim.lr_scheduler.ExponentialLR(self.optimizer, 0.999)
         for _ in range(steps):
-            for model, x in ((actor, 1.0), (critic, torch.nan)):
-                model(torch.full((3,), x)).sum().backward()
-                rlguard.clip_grad_norm_(model, 1.0)
+            self.step()
 
-    train(99)
-    with pytest.raises(rlguard.FaultError, match=r"weight.grad\[0, 0\] is nan"):
-        train(1)
+    def loss(self, planted=None):
+        x = torch.randn(16, 24, device=self.device)
+        loss = (self.forward(x) - x[:, :8]).float().square().mean()
+        return loss if planted is None else loss + planted * self.model[2].weight[3, 17]
 
+    def backward(self, planted=None):
+        self.optimizer.zero_grad()
+        self.loss(planted).backward()
+        self.loss().backward()
 
-def test_a_scan_of_nothing_but_bad_values_has_no_size(device):
-    bad, good = torch.full((3,), torch.nan, device=device), torch.tensor([3.0, 4], device=device)
-    assert rlguard.scan_tensors([bad]).total_norm.isnan()
-    scan = rlguard.scan_tensors([bad, good, 0 * good])
-    assert scan.norm.isnan().tolist() == scan.peak.isnan().tolist() == [True, False, False]
-    assert scan.total_norm == 5
+    def step(self, planted=None):
+        self.backward(planted)
+        nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
+        self.optimizer.step()
+        self.schedule.step()
 
-
-def test_a_wrong_mask_is_told_what_to_pass():
-    x = torch.tensor([1.0, 2, 90])
-    with pytest.raises(ValueError, match=r"`mask == 0` for an additive.* but got -inf"):
-        rlguard.masked_mean(x, torch.tensor([0, 0, -torch.inf]))
-    with pytest.raises(ValueError, match=r"`labels != -100`.* but got -100"):
-        rlguard.global_denominator(torch.tensor([5, 7, -100]))
-    assert rlguard.masked_mean(x, torch.tensor([3, 4, 0])).value == 1.5
+    def state(self):
+        return copy.deepcopy((self.model.state_dict(), self.optimizer.state_dict()["state"]))
 
 
-def test_a_count_is_not_rounded_to_a_metrics_dtype():
-    for dtype in (torch.bfloat16, torch.float16):
-        metrics = {"a": torch.ones((), dtype=dtype), "n": torch.tensor(70_001)}
-        assert rlguard.to_numbers(metrics) == {"a": 1, "n": 70_001}
+def assert_same(a, b):
+    torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
-def test_an_altered_health_can_be_printed():
-    health = rlguard.masked_mean(torch.tensor([[1, torch.nan]])).health
-    assert "altered" in str(rlguard.Health(health.tensor * 2))
-    for word in range(len(health.tensor)):
-        for value in (-1, 2**62, 0x0101010101010101):
-            altered = health.tensor.index_fill(0, torch.tensor(word), value)
-            assert str(rlguard.Health(altered))
+def skipped(culprit):
+    return pytest.warns(rlguard.FaultWarning, match=rf"{culprit}.*; the step was skipped$")
 
 
-def test_wrong_calls_get_named_errors():
-    x = torch.randn(3, 5)
-    with pytest.raises(TypeError, match="shard must be a list of integers"):
-        rlguard.token_log_probs(x, torch.zeros(3, dtype=torch.long), shard=2)
-    with pytest.raises(TypeError, match="b must be a tensor"):
-        rlguard.to_numbers({"b": 2.0})
-    for holder in (rlguard.RunningStats(), rlguard.Monitor(), rlguard.Sentinel([x])):
-        with pytest.raises(TypeError, match="state must be a mapping"):
-            holder.load_state_dict(None)
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_a_healthy_run_keeps_its_bits_and_a_faulty_step_changes_none(optimizer, device):
+    plain, loop = Loop(optimizer, device, guards=False), Loop(optimizer, device)
+    assert_same(loop.state(), plain.state())
+    for step, planted in enumerate((math.nan, -math.inf, 50, 1e30), 50):
+        with skipped(rf"^rlguard: fault at step {step}: 2\.weight\.grad\[3, 17\] is") as reports:
+            loop.step(planted)
+        assert [report.filename for report in reports] == [__file__]
+        assert_same(loop.state(), plain.state())
+    assert loop.model[0].weight.grad is not None
+    assert loop.guard.metrics() == {
+        "rlguard/skipped_step": 1,
+        "rlguard/skipped_steps_in_a_row": 4,
+        "rlguard/total_steps": 54,
+        "rlguard/total_skipped_steps": 4,
+        "rlguard/total_overflows": 0,
+        "rlguard/total_near_alarms": 0,
+    }
+    loop.step()
+    assert loop.guard.metrics()["rlguard/skipped_step"] == 0
+    assert not loop.model[0].weight.equal(plain.model[0].weight)
 
 
-def test_a_negated_view_is_tempered_in_place():
-    view = torch.tensor([1 + 2j, 3 + 4j]).conj().imag
-    rlguard.apply_temperature_(view, 2.0)
-    assert view.tolist() == [-1, -2]
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_a_first_step_that_is_skipped_leaves_no_state(optimizer):
+    loop = Loop(optimizer, steps=0)
+    with skipped("is nan"):
+        loop.step(math.nan)
+    assert not loop.optimizer.state
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_a_number_serves_as_a_bootstrap_a_location_or_a_scale(dtype, device):
-    u = torch.ones(2, 3, dtype=dtype, device=device)
-    assert rlguard.discounted_returns(u, bootstrap=4).value.tolist() == [[7, 6, 5]] * 2
-    torch.testing.assert_close(
-        rlguard.tanh_normal_log_prob(u, 0, 0.3).value,
-        rlguard.tanh_normal_log_prob(u, 0 * u, 0.3 * u).value,
+@pytest.mark.parametrize("clips", [False, True])
+@pytest.mark.parametrize("planted", [math.inf, 50])
+def test_a_gradient_that_goes_bad_after_backward_is_caught(planted, clips):
+    loop = Loop()
+    before = loop.state()
+    loop.backward()
+    loop.model[2].weight.grad[3, 17] = planted
+    if clips:
+        nn.utils.clip_grad_norm_(loop.model.parameters(), 0.1)
+    with skipped(r"2\.weight\.grad\[3, 17\]"):
+        loop.optimizer.step()
+    assert_same(loop.state(), before)
+
+
+def test_a_gradient_that_was_thrown_away_costs_no_step():
+    loop = Loop()
+    loop.loss(math.nan).backward()
+    loop.step()
+    torch.autograd.grad(loop.loss(math.nan), list(loop.model.parameters()))
+    loop.optimizer.step()
+    assert loop.guard.metrics()["rlguard/total_skipped_steps"] == 0
+
+
+@pytest.mark.parametrize(("planted", "steps"), [(math.nan, 24), (1e4, 8)])
+def test_a_lasting_fault_stops_the_run(planted, steps):
+    loop = Loop()
+    before = loop.state()
+    for _ in range(steps - 1):
+        with skipped(r"\[3, 17\]"):
+            loop.step(planted)
+    with pytest.raises(rlguard.FaultError, match=r"^rlguard: .*\[3, 17\].* at every step"):
+        loop.step(planted)
+    assert_same(loop.state(), before)
+
+
+@pytest.mark.parametrize("steps", [0, 5])
+def test_a_nonfinite_weight_stops_the_run(steps):
+    loop = Loop(steps=steps)
+    loop.model[2].bias.data[5] = math.nan
+    with pytest.raises(rlguard.FaultError, match=r"^rlguard: 2\.bias\[5\] is nan"):
+        loop.step()
+
+
+def test_a_nonfinite_weight_that_spoils_no_gradient_is_found_too():
+    table = nn.Embedding(10, 20)
+    optimizer = optim.SGD(table.parameters())
+    guard = rlguard.guard(table, optimizer)
+    optimizer.step()
+    table.weight.data[9, 1] = math.inf
+    with pytest.raises(rlguard.FaultError, match=r"weight\[9, 1\] is inf"):
+        guard.check_weights()
+    for _ in range(99):
+        optimizer.step()
+    with pytest.raises(rlguard.FaultError, match=r"weight\[9, 1\] is inf"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("unscales", [False, True])
+@pytest.mark.parametrize("optimizer", ["adamw", "fused adamw"])
+def test_grad_scaler(optimizer, unscales, device):
+    def run(guards):
+        loop = Loop(optimizer, device, guards, steps=0)
+        scaler = torch.amp.GradScaler(device.type, init_scale=2.0**24, growth_interval=3)
+
+        def step(planted=None):
+            loop.optimizer.zero_grad()
+            with torch.autocast(device.type, torch.float16):
+                loss = loop.loss(planted)
+            scaler.scale(loss).backward()
+            if unscales:
+                scaler.unscale_(loop.optimizer)
+                nn.utils.clip_grad_norm_(loop.model.parameters(), 0.1)
+            scaler.step(loop.optimizer)
+            scaler.update()
+
+        for _ in range(70):
+            step()
+        return loop, scaler, step
+
+    (plain, plain_scaler, _), (loop, scaler, step) = run(False), run(True)
+    assert_same(loop.state(), plain.state())
+    assert scaler.get_scale() == plain_scaler.get_scale()
+    assert loop.guard.metrics()["rlguard/total_overflows"] > 5
+
+    scaler.update(64.0)
+    with skipped(r"\[3, 17\] is (49\.9|50)"):
+        step(50)
+    with pytest.warns(rlguard.FaultWarning), pytest.raises(rlguard.FaultError, match="is nan"):
+        [step(math.nan) for _ in range(24)]
+    assert_same(loop.state(), plain.state())
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_step_with_a_closure(by_name):
+    loop = Loop()
+    before = loop.state()
+
+    def closure():
+        loop.backward(math.nan)
+        return 7
+
+    with skipped("is nan"):
+        loss = loop.optimizer.step(closure=closure) if by_name else loop.optimizer.step(closure)
+    assert loss == 7
+    assert_same(loop.state(), before)
+
+
+def test_a_compiled_model_and_a_compiled_step():
+    loop = Loop(steps=0, guards=False)
+    loop.forward = torch.compile(loop.model, backend="aot_eager", fullgraph=True)
+    rlguard.guard(loop.forward, loop.optimizer)
+    step = torch.compile(lambda: loop.optimizer.step(), backend="eager")
+    for _ in range(2):
+        loop.backward()
+        step()
+    before = loop.state()
+    loop.backward(math.nan)
+    with skipped(r": 2\.weight\.grad\[3, 17\] is nan"):
+        step()
+    assert_same(loop.state(), before)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_model_can_be_copied_and_saved_and_its_copies_are_not_guarded():
+    loop, file = Loop(steps=2), io.BytesIO()
+    torch.save((loop.model, loop.optimizer), file)
+    assert b"rlguard" not in file.getvalue()
+    for twin in (copy.deepcopy(loop.model), pickle.loads(pickle.dumps(loop.model))):
+        twin(torch.full((1, 24), math.nan)).sum().backward()
+    loop.optimizer.step()
+
+
+def test_it_lasts_as_long_as_its_optimizer_or_until_it_is_removed():
+    loop = Loop(steps=1)
+    with pytest.raises(ValueError, match="must have no guard yet"):
+        rlguard.guard(loop.model, loop.optimizer)
+    loop.guard.remove()
+    guard = weakref.ref(rlguard.guard(loop.model, loop.optimizer))
+    gc.collect()
+    with skipped("is nan"):
+        loop.step(math.nan)
+    guard().remove()
+    loop.step(math.nan)
+    assert loop.model[0].weight.isnan().all()
+
+    weight = weakref.ref(Loop(steps=1).model[0].weight)
+    gc.collect()
+    assert weight() is None
+
+
+def test_it_resumes_bit_for_bit_and_refuses_a_damaged_state():
+    loop, resumed = Loop(), Loop(steps=0)
+    state = loop.guard.state_dict()
+    for key in ("guard_counts", "memory"):
+        with pytest.raises(ValueError, match="checksum"):
+            resumed.guard.load_state_dict(state | {key: state[key] + 1})
+        assert resumed.guard.metrics()["rlguard/total_steps"] == 0
+    resumed.guard.load_state_dict(state)
+    assert_same(resumed.guard.state_dict(), state)
+    with skipped("at step 50"):
+        resumed.step(50)
+
+
+def test_it_follows_parameters_that_are_added_unfrozen_or_converted():
+    loop = Loop(steps=0, guards=False)
+    loop.model[2].requires_grad_(False)
+    rlguard.guard(loop.model, loop.optimizer)
+    loop.step()
+    loop.model[2].requires_grad_(True)
+    extra = torch.zeros(3, dtype=torch.complex64, requires_grad=True)
+    loop.optimizer.add_param_group({"params": [extra]})
+    loop.schedule = optim.lr_scheduler.ExponentialLR(loop.optimizer, 1)
+    loop.step()
+    with skipped(r"2\.weight\.grad\[3, 17\]"):
+        loop.step(math.nan)
+    loop.backward()
+    (extra.real[1] * math.nan).backward()
+    with skipped(r"parameters\[4\]\.grad\[1, 0\]"):
+        loop.optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("mode", "reaction", "steps"),
+    [
+        ("off", contextlib.nullcontext, True),
+        ("log", partial(pytest.warns, rlguard.FaultWarning, match="test$"), True),
+        ("skip", partial(skipped, r"is (49\.9|50)"), False),
+        ("raise", partial(pytest.raises, rlguard.FaultError, match=r"is (49\.9|50)"), False),
+    ],
+)
+def test_the_sentinels_variable_changes_what_a_fault_does(mode, reaction, steps, monkeypatch):
+    monkeypatch.setenv("RLGUARD_SENTINEL", mode)
+    loop = Loop()
+    before = loop.model[0].weight.clone()
+    with reaction():
+        loop.step(50)
+    assert loop.model[0].weight.equal(before) != steps
+
+
+def test_sparse_gradients():
+    table = nn.Embedding(10, 20, sparse=True)
+    optimizer = optim.SparseAdam(table.parameters())
+    rlguard.guard(table, optimizer)
+    (table(torch.tensor([1, 1, 4])).sum() * math.nan).backward()
+    with skipped(r"weight\.grad\.values\[0, 0\] is nan"):
+        optimizer.step()
+    assert table.weight.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"model": [torch.ones(1)]}, TypeError, "model must be a module, but got list"),
+        ({"optimizer": None}, TypeError, "optimizer must be a torch.optim.Optimizer"),
+        ({"patience": 0}, ValueError, "patience must be at least 1"),
+        ({"group": "all"}, TypeError, "group must be a ProcessGroup"),
+    ],
+)
+def test_a_wrong_call_is_refused_and_leaves_no_hook(arguments, error, message):
+    loop = Loop(steps=0, guards=False)
+    with pytest.raises(error, match=message):
+        rlguard.guard(**({"model": loop.model, "optimizer": loop.optimizer} | arguments))
+    loop.step(math.nan)
+
+
+def train_stable_baselines(name, guards, fault_at=None):
+    library = import_peer("stable_baselines3")
+    if name == "PPO":
+        agent = library.PPO("MlpPolicy", "CartPole-v1", n_steps=256, seed=0, device="cpu")
+        networks, steps = [agent.policy], 512
+    else:
+        small = {"net_arch": [32, 32]}
+        agent = library.SAC("MlpPolicy", "Pendulum-v1", policy_kwargs=small, seed=0, device="cpu")
+        networks, steps = [agent.actor, agent.critic], 180
+    for network in networks if guards else ():
+        rlguard.guard(network, network.optimizer)
+    passes = iter(range(10**6))
+    next(networks[0].parameters()).register_hook(
+        lambda g: g * math.nan if next(passes) == fault_at else g
     )
+    agent.learn(steps).save(io.BytesIO())
+    return agent.policy.state_dict()
 
 
-def test_a_running_count_stops_at_its_largest_value():
-    stats = rlguard.RunningStats()
-    stats.load_state_dict(stats.state_dict() | {"count": torch.tensor(2**63 - 2)})
-    stats.update(torch.ones(5))
-    assert stats.count == 2**63 - 1
-
-
-def test_a_monitor_adds_up_a_step_of_any_length():
-    monitor = rlguard.Monitor(max_bad_share=1)
-    health = rlguard.masked_mean(torch.tensor([1, 2, torch.nan])).health
-    for _ in range(3000):
-        monitor.record("mean", health)
-    counters = monitor.step()
-    assert (counters["rlguard/mean/kept"], counters["rlguard/mean/nan"]) == (9000, 3000)
+@pytest.mark.parametrize("name", ["PPO", "SAC"])
+def test_stable_baselines_unchanged(name):
+    assert_same(train_stable_baselines(name, True), train_stable_baselines(name, False))
+    assert any(w.isnan().any() for w in train_stable_baselines(name, False, 79).values())
+    with skipped(r"at step 79: \S+\.0\.weight\.grad\[0, 0\] is nan"):
+        weights = train_stable_baselines(name, True, fault_at=79)
+    assert all(weight.isfinite().all() for weight in weights.values())

@@ -1,84 +1,35 @@
-"""rlguard.trl.GRPOTrainer beside TRL's own, on real runs of a tiny model that is made here."""
+"""The trainers of rlguard.trl beside TRL's own, on real runs of a tiny model that is made here."""
 
+import json
 import math
+import os
+import subprocess
+import sys
+import warnings
 
 import pytest
 import torch
+import trl_runs
 from parity import import_peer
+from trl_runs import below, count_a, count_b_if_any, make_tiny_model, make_trainer
 
 import rlguard
 
-trl = import_peer("trl")
-datasets, tokenizers, transformers = map(import_peer, ("datasets", "tokenizers", "transformers"))
-Guarded = import_peer("rlguard.trl").GRPOTrainer
+trl, peft = import_peer("trl"), import_peer("peft")
+ours = import_peer("rlguard.trl")
+Guarded = ours.GRPOTrainer
 
-WORDS = ["<pad>", "<end>", *"abcdefghij"]
-
-
-def make_tiny_model(folder):
-    words = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({w: k for k, w in enumerate(WORDS)}, "a")
-    )
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="<pad>", eos_token="<end>"
-    ).save_pretrained(folder)
-    config = transformers.LlamaConfig(
-        vocab_size=len(WORDS),
-        hidden_size=16,
-        intermediate_size=32,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        pad_token_id=0,
-        bos_token_id=1,
-        eos_token_id=1,
-    )
-    torch.manual_seed(0)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    return str(folder)
-
-
-def count_a(completions, **_):
-    return [text.count("a") + math.log(3 + len(text)) for text in completions]
-
-
-def count_b_if_any(completions, **_):
-    return [text.count("b") or None for text in completions]
+pytestmark = pytest.mark.filterwarnings("error::rlguard.FaultWarning")
 
 
 @pytest.fixture(scope="module")
-def make(tmp_path_factory):
-    model = make_tiny_model(tmp_path_factory.mktemp("model"))
+def model(tmp_path_factory):
+    return make_tiny_model(tmp_path_factory.mktemp("model"))
 
-    def make(trainer_class, rewards=(count_a, count_b_if_any), trainer_options=None, **settings):
-        usual = {
-            "output_dir": str(tmp_path_factory.mktemp("run")),
-            "max_steps": 4,
-            "learning_rate": 3e-2,
-            "optim": "sgd",
-            "per_device_train_batch_size": 4,
-            "per_device_eval_batch_size": 4,
-            "gradient_accumulation_steps": 2,
-            "num_generations": 4,
-            "num_iterations": 2,
-            "max_completion_length": 7,
-            "epsilon": 0.02,
-            "temperature": 0.8,
-            "logging_steps": 1,
-            "save_strategy": "no",
-            "report_to": "none",
-            "disable_tqdm": True,
-            "use_cpu": True,
-            "bf16": False,
-            "gradient_checkpointing": False,
-        }
-        data = datasets.Dataset.from_dict({"prompt": ["a b", "c", "d e f", "g"] * 4})
-        config = trl.GRPOConfig(**usual | settings)
-        return trainer_class(
-            model, list(rewards), config, data, data.select(range(2)), **trainer_options or {}
-        )
 
-    return make
+@pytest.fixture
+def make(model, tmp_path):
+    return lambda *args, **kwargs: make_trainer(model, tmp_path, *args, **kwargs)
 
 
 def trained(trainer):
@@ -87,14 +38,27 @@ def trained(trainer):
     return trainer
 
 
-def assert_same_run(ours, theirs, unlogged=()):
+def reports_of(trainer, **arguments):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", rlguard.FaultWarning)
+        trainer.train(**arguments)
+    return [str(w.message) for w in caught if w.category is rlguard.FaultWarning]
+
+
+def is_finite(trainer):
+    return all(p.isfinite().all() for p in trainer.model.parameters())
+
+
+def assert_same_run(mine, theirs):
     torch.testing.assert_close(
-        ours.model.state_dict(), theirs.model.state_dict(), rtol=0, atol=2e-6
+        mine.model.state_dict(), theirs.model.state_dict(), rtol=0, atol=2e-6
     )
-    for mine, expected in zip(ours.state.log_history, theirs.state.log_history, strict=True):
+    for found, expected in zip(mine.state.log_history, theirs.state.log_history, strict=True):
         for name, value in expected.items():
-            if not any(word in name for word in ("time", "second", "memory", *unlogged)):
-                assert mine[name] == pytest.approx(value, rel=1e-3, abs=1e-5), name
+            if value is None:  # TRL logs a NaN so.
+                assert found[name] is None, name
+            elif not any(word in name for word in ("time", "second", "memory")):
+                assert found[name] == pytest.approx(value, rel=1e-3, abs=1e-5), name
 
 
 @pytest.mark.parametrize(
@@ -121,97 +85,265 @@ def assert_same_run(ours, theirs, unlogged=()):
         },
         {"loss_type": "cispo", "epsilon_high": 1.02, "off_policy_mask_threshold": 1e-3},
         {"loss_type": "sapo", "multi_objective_aggregation": "normalize_then_sum"},
+        {"loss_type": "vespo", "use_adaptive_entropy": True, "entropy_target": 9.0},
+        {"loss_type": "cispo", "importance_sampling_level": "sequence", "epsilon_high": 0.9},
+        {"loss_type": "sapo", "importance_sampling_level": "sequence"},
+        {"loss_type": "grpo", "delta": 1.01},
     ],
     ids=lambda settings: settings.get("loss_type", "dapo"),
 )
 def test_a_clean_run_follows_trl(settings, make):
-    ours = trained(make(Guarded, **settings))
-    assert_same_run(ours, trained(make(trl.GRPOTrainer, **settings)), unlogged=["entropy_coef"])
-    assert ours.state.log_history[0]["grad_norm"] > 0
-    assert ours.state.log_history[0]["rlguard/faults"] == 0
+    mine = trained(make(Guarded, **settings))
+    assert_same_run(mine, trained(make(trl.GRPOTrainer, **settings)))
+    assert mine.state.log_history[0]["grad_norm"] > 0
+    assert mine.state.log_history[0]["rlguard/faults"] == 0
 
 
-def below(fault, trainer_class):
-    """`fault` overrides methods of TRL's own class, under any that `trainer_class` overrides."""
-    faulty = type("Faulty", (fault, trl.GRPOTrainer), {})
-    return faulty if trainer_class is trl.GRPOTrainer else type("Both", (trainer_class, faulty), {})
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("RLOOTrainer", {"beta": 0.1}),
+        ("RLOOTrainer", {"beta": 0, "normalize_advantages": True}),
+        ("DPOTrainer", {}),
+        ("DPOTrainer", {"loss_type": ["ipo", "sft"], "ld_alpha": 0.5}),
+        ("DPOTrainer", {"use_weighting": True}),
+        ("DPOTrainer", {"precompute_ref_log_probs": True}),
+    ],
+)
+def test_the_other_trainers_follow_trl(name, settings, make):
+    assert_same_run(*(trained(make(getattr(kind, name), **settings)) for kind in (ours, trl)))
+
+
+def test_a_soft_capped_model_follows_trl(tmp_path):
+    gemma = make_tiny_model(tmp_path / "gemma", "Gemma2", final_logit_softcapping=0.05, head_dim=8)
+    runs = (trained(make_trainer(gemma, tmp_path, kind)) for kind in (Guarded, trl.GRPOTrainer))
+    assert_same_run(*runs)
 
 
 class Engine:
-    """Gives log-probs as a rollout engine would, without one."""
+    """Gives log-probs and kept sets as a rollout engine would, without one."""
 
     def _generate_and_score_completions(self, inputs):
         self.use_vllm = False
         batch = super()._generate_and_score_completions(inputs)
         self.use_vllm = True
-        old = batch["old_per_token_logps"]
+        old, tokens = batch["old_per_token_logps"], batch["completion_ids"]
         batch["sampling_per_token_logps"] = old + 0.2 * torch.randn_like(old)
+        if trl.__version__.startswith("1.17"):
+            batch["importance_sampling_ratio"] = (old - batch["sampling_per_token_logps"]).exp()
+        if self.top_k:
+            batch["sampling_mask"] = torch.stack([tokens, (tokens + 1) % 12, 0 * tokens - 1], 2)
         return batch
 
 
-@pytest.mark.parametrize("mode", ["token_truncate", "sequence_mask"])
-def test_the_correction_for_a_rollout_engine_follows_trl(mode, make):
+@pytest.mark.parametrize(("mode", "top_k"), [("token_truncate", 2), ("sequence_mask", 0)])
+def test_the_correction_for_a_rollout_engine_follows_trl(mode, top_k, make):
     settings = {"vllm_importance_sampling_mode": mode, "vllm_importance_sampling_clip_max": 1.2}
-    runs = [trained(make(below(Engine, kind), **settings)) for kind in (Guarded, trl.GRPOTrainer)]
-    assert_same_run(*runs, unlogged=["raw_importance", "frac_modified"])
+    kinds = (below(Engine, kind) for kind in (Guarded, trl.GRPOTrainer))
+    assert_same_run(*(trained(make(kind, top_k=top_k, **settings)) for kind in kinds))
 
 
-class NanLogProb:
-    def _generate_and_score_completions(self, inputs):
-        batch = super()._generate_and_score_completions(inputs)
-        batch["old_per_token_logps"][0, 0] = math.nan
-        return batch
+def bad_log_prob(key, value=math.nan, where=(2, 0)):
+    class Fault(Engine if key.startswith("sampling") else object):
+        def _generate_and_score_completions(self, inputs):
+            batch = super()._generate_and_score_completions(inputs)
+            batch[key][where] = value
+            return batch
+
+    return Fault
 
 
-class NanGradient:
-    def training_step(self, model, *args):
-        loss = super().training_step(model, *args)
-        next(model.parameters()).grad[2, 3] = math.nan
-        return loss
+def bad_gradient(steps, value=math.nan):
+    class Fault:
+        def training_step(self, model, *args):
+            loss = super().training_step(model, *args)
+            if self.state.global_step + 1 in steps:
+                next(p for p in model.parameters() if p.requires_grad).grad[2, 3] = value
+            return loss
+
+    return Fault
 
 
+@pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize(
-    ("fault", "logged"), [(NanLogProb, "old_log_probs/bad"), (NanGradient, "skipped_step")]
-)
-def test_a_fault_that_ruins_trl_is_survived_and_logged(fault, logged, make):
-    ours, theirs = (make(below(fault, kind), max_steps=1) for kind in (Guarded, trl.GRPOTrainer))
-    for trainer in (ours, theirs):
-        trainer.train()
-    assert all(p.isfinite().all() for p in ours.model.parameters())
-    assert not all(p.isfinite().all() for p in theirs.model.parameters())
-    assert ours.state.log_history[0][f"rlguard/{logged}"] == 1
-
-
-def test_an_infinite_reward_counts_as_no_reward(make):
-    def first_is(value):
-        return lambda completions, **_: [value, *count_a(completions)[1:]]
-
-    ours = trained(make(Guarded, [first_is(math.inf)]))
-    assert_same_run(ours, trained(make(trl.GRPOTrainer, [first_is(None)])))
-    assert ours.state.log_history[0]["rlguard/rewards/bad"] == 1
-
-
-def test_a_run_stops_at_its_monitors_limit_or_when_its_gradients_stay_bad(make):
-    strict = {"monitor_options": {"max_bad_steps": 1}}
-    with pytest.raises(rlguard.FaultError, match="2 steps in a row"):
-        make(below(NanLogProb, Guarded), trainer_options=strict).train()
-    with pytest.raises(
-        rlguard.FaultError, match=r"step 23: .*grad\[2, 3\] is nan; .* cannot go on"
-    ):
-        make(below(NanGradient, Guarded), max_steps=30).train()
-
-
-@pytest.mark.parametrize(
-    "settings",
+    ("key", "value", "source", "said"),
     [
-        {"loss_type": "vespo"},
-        {"use_adaptive_entropy": True},
-        {"delta": 1.01},
-        {"importance_sampling_level": "tokens"},
-        {"importance_sampling_level": "sequence", "loss_type": "sapo"},
-        {"epsilon_high": 0.3, "loss_type": "cispo"},
+        ("old_per_token_logps", math.nan, "old_log_probs", "old policy's log-prob is nan"),
+        ("ref_per_token_logps", math.inf, "ref_log_probs", "reference model's log-prob is inf"),
+        ("sampling_per_token_logps", -9999, "sampling_log_probs", "engine's log-prob is -inf"),
     ],
 )
-def test_a_setting_that_is_not_covered_is_refused_by_name(settings, make):
-    with pytest.raises(ValueError, match=f"does not cover {next(iter(settings))}="):
-        make(Guarded, **settings)
+def test_a_bad_log_prob_is_left_out_logged_and_reported_once(key, value, source, said, bf16, make):
+    lora = {"peft_config": peft.LoraConfig(init_lora_weights=False)}
+    kind = below(bad_log_prob(key, value), Guarded)
+    trainer = make(kind, trainer_options=lora, max_steps=2, beta=0.1, bf16=bf16)
+    (report,) = reports_of(trainer)
+    assert report.startswith("rlguard: at step 1, ")
+    assert f"{said} at token 0 (" in report
+    assert ") of completion 2; 1 of " in report
+    log = trainer.state.log_history[0]
+    assert is_finite(trainer)
+    assert all(math.isfinite(x) for x in log.values())
+    assert (log[f"rlguard/{source}/bad"], log["rlguard/skipped_step"]) == (1, 0)
+
+
+@pytest.mark.parametrize("fault", [bad_log_prob("old_per_token_logps"), bad_gradient([1])])
+def test_such_faults_ruin_trl(fault, make):
+    theirs = make(below(fault, trl.GRPOTrainer), max_steps=1)
+    theirs.train()
+    assert not is_finite(theirs)
+
+
+@pytest.mark.parametrize("name", ours.__all__)
+def test_a_skipped_step_moves_no_weight_even_by_momentum(name, make):
+    def run(steps):
+        lora = {"peft_config": peft.LoraConfig(init_lora_weights=False)}
+        settings = {"optim": "adamw_torch", "lr_scheduler_type": "constant", "max_steps": steps}
+        kind = below(bad_gradient([3]), getattr(ours, name))
+        trainer = make(kind, trainer_options=lora, **settings)
+        return trainer, reports_of(trainer)
+
+    (before, _), (after, (report,)) = run(2), run(3)
+    torch.testing.assert_close(after.model.state_dict(), before.model.state_dict(), rtol=0, atol=0)
+    assert report.startswith("rlguard: fault at step 3: ")
+    assert report.endswith(".grad[2, 3] is nan; the step was skipped")
+    assert [log["rlguard/faults"] for log in after.state.log_history[:3]] == [0, 0, 1]
+
+
+def test_a_nan_that_is_born_in_the_model_is_one_fault(make):
+    trainer = make(Guarded, max_steps=1, gradient_accumulation_steps=1)
+    trainer.model.model.layers[0].mlp.register_forward_hook(
+        lambda _, __, y: (
+            y * torch.tensor([1, math.nan, 1, 1])[:, None, None] if y.requires_grad else y
+        )
+    )
+    (report,) = reports_of(trainer)
+    assert report.startswith("rlguard: at step 1, the policy's log-prob is nan at token 0")
+    assert report.endswith("; the step was skipped")
+    assert is_finite(trainer)
+
+
+@pytest.mark.parametrize("name", ["GRPOTrainer", "RLOOTrainer"])
+@pytest.mark.parametrize("value", [math.nan, -math.inf])
+def test_a_bad_reward_from_one_function_leaves_its_completion_unscored(value, name, make):
+    def judge(second):
+        async def slow_judge(completions, **_):
+            return [1.0, second, *count_a(completions)[2:]]
+
+        return slow_judge
+
+    def without_second(completions, **_):
+        return [None if k == 1 else x for k, x in enumerate(count_b_if_any(completions))]
+
+    without_second.__name__ = "count_b_if_any"
+    mine = make(getattr(ours, name), [count_b_if_any, judge(value)], max_steps=2)
+    assert reports_of(mine) == [
+        f"rlguard: at step 1, the reward function slow_judge gave {value} for completion 1; "
+        "1 of 8 completions count as unscored"
+    ]
+    theirs = make(getattr(trl, name), [without_second, judge(None)], max_steps=2)
+    theirs.train()
+    assert_same_run(mine, theirs)
+    assert mine.state.log_history[0]["rlguard/rewards/bad"] == 1
+
+
+def test_rewards_that_do_not_apply_are_no_fault(make):
+    def mostly_none(completions, **_):
+        return [x if k < 2 else None for k, x in enumerate(count_a(completions))]
+
+    trainer = make(Guarded, [mostly_none], max_steps=9, num_iterations=1)
+    assert reports_of(trainer) == []
+
+
+def spoil_reference(trainer, row):
+    def hook(_, __, y):
+        y[row] = math.nan
+
+    trainer.ref_model.model.norm.register_forward_hook(hook)
+    return trainer
+
+
+def test_rloo_leaves_out_a_completion_with_a_bad_reference(make):
+    def without_first(completions, **_):
+        return [None if k % 4 == 0 else x for k, x in enumerate(count_a(completions))]
+
+    mine = spoil_reference(make(ours.RLOOTrainer, [count_a], max_steps=1), 0)
+    (report,) = reports_of(mine)
+    assert "the reference model's log-prob is nan at token 0" in report
+    theirs = make(trl.RLOOTrainer, [without_first], max_steps=1)
+    theirs.train()
+    torch.testing.assert_close(mine.model.state_dict(), theirs.model.state_dict())
+    assert all(map(math.isfinite, mine.state.log_history[0].values()))
+
+
+@pytest.mark.parametrize("pairs", [1, 4])
+def test_dpo_trains_as_if_a_pair_with_a_bad_reference_were_not_there(pairs, make):
+    settings = {"max_steps": 1, "gradient_accumulation_steps": 1, "loss_type": ["sigmoid", "sft"]}
+    mine = spoil_reference(make(ours.DPOTrainer, per_device_train_batch_size=pairs, **settings), -1)
+    (report,) = reports_of(mine)
+    assert "the reference model's log-prob is nan for the rejected response that begins" in report
+    theirs = make(trl.DPOTrainer, per_device_train_batch_size=max(pairs - 1, 1), **settings)
+    if pairs > 1:
+        theirs.train()
+        del theirs.state.log_history[1:], mine.state.log_history[1:]
+        for name in ("epoch", "num_tokens"):
+            del theirs.state.log_history[0][name]
+    else:
+        mine.state.log_history.clear()
+    assert_same_run(mine, theirs)
+
+
+@pytest.mark.parametrize("name", ours.__all__)
+def test_a_nonfinite_weight_is_named_and_not_saved(name, make, tmp_path):
+    trainer = make(getattr(ours, name), save_strategy="steps", save_steps=1)
+    trainer.create_optimizer().register_step_post_hook(
+        lambda *_: trainer.model.lm_head.weight.data[4, 5].fill_(math.nan) is None
+    )
+    with pytest.raises(rlguard.FaultError, match=r"lm_head.weight\[4, 5\] is nan"):
+        trainer.train()
+    assert not list(tmp_path.glob("checkpoint-*"))
+
+
+def test_a_dead_run_stops(make):
+    def broken(completions, **_):
+        return [math.nan] * len(completions)
+
+    strict = {"monitor_options": {"max_bad_steps": 1}}
+    one, every = (bad_log_prob("old_per_token_logps", where=w) for w in ((2, 0), ...))
+    for trainer, message in (
+        (lambda: make(below(one, Guarded), trainer_options=strict), "2 steps in a row"),
+        (lambda: make(below(every, Guarded), max_steps=9), "most old_log_probs .* in 8 steps"),
+        (lambda: make(Guarded, [count_a, broken], max_steps=20), "step 15, .* broken gave nan"),
+        (
+            lambda: make(below(bad_gradient(range(99)), Guarded), max_steps=30),
+            r"step 24: .*grad\[2, 3\] is nan; .* cannot go on",
+        ),
+    ):
+        with pytest.raises(rlguard.FaultError, match=message):
+            reports_of(trainer())
+
+
+def test_the_guards_history_resumes_from_a_checkpoint(make, tmp_path):
+    settings = {"max_steps": 37, "save_strategy": "steps", "save_steps": 36}
+    make(Guarded, **settings).train()
+    resumed = make(below(bad_gradient([37], 1e3), Guarded), **settings)
+    (report,) = reports_of(resumed, resume_from_checkpoint=str(tmp_path / "checkpoint-36"))
+    assert "fault at step 37: model.embed_tokens.weight.grad[2, 3] is 1000" in report
+
+
+def test_two_processes_under_accelerate(model, tmp_path):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    subprocess.run(
+        [sys.executable, *launcher, *loopback, trl_runs.__file__, model, tmp_path],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "ACCELERATE_USE_CPU": "true"},
+        check=True,
+        timeout=600,
+    )
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    for name in ours.__all__:
+        assert first[name]["weights"] == second[name]["weights"]
+        assert first[name]["skipped"] == second[name]["skipped"] == [0, 1, 0]
+        (skip,) = first[name]["reports"]
+        assert skip.startswith("rlguard: fault at step 2 on rank 1: ")
+        assert second[name]["reports"][0].startswith("rlguard: at step 1 on rank 1, the ")

@@ -138,7 +138,8 @@ import {first_import}
 from verl.trainer.ppo import core_algos as a
 used = a.get_policy_loss_fn("rlguard_gspo"), a.get_policy_loss_fn("vanilla")
 used += a.compute_gae_advantage_return, a.compute_policy_loss_vanilla
-print(*(getattr(f, "func", f).__module__.partition(".")[0] for f in used))
+files = (getattr(f, "func", f).__code__.co_filename for f in used)
+print(*("rlguard" if "/rlguard/verl/" in file else "verl" for file in files))
 """
     environment = os.environ | {"VERL_USE_EXTERNAL_MODULES": module}
     output = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)

@@ -5,42 +5,25 @@ TRL's own code around it knows how each kind of model and of sharding gives up t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
-from trl.trainer import utils
 
 import rlguard
-from rlguard.trl._coverage import refuse
-
-_SEAM = "_ChunkedLogProbFunction"
-if not hasattr(utils, _SEAM):
-    raise ImportError(
-        "rlguard.trl is written for the fused head of TRL 1.20: pip install 'trl==1.20.*'"
-    )
 
 
-class _Head:
-    def __init__(self, record: Callable[[rlguard.Health], None]) -> None:
-        self._record = record
+class Head:
+    """A bad row's log-prob is NaN. The trainer, which has the mask, reports it."""
 
-    def apply(
-        self,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        tokens: Tensor,
-        temperature: float,
-        _chunk_size: int,
-        softcapping: float | None,
-        logit_scale: float,
-        outputs: tuple[str, ...],
-        *token_sets: Tensor | None,
-    ) -> tuple[Tensor | None, ...]:
-        if softcapping or logit_scale <= 0 or any(ids is not None for ids in token_sets):
-            refuse("final_logit_softcapping, a logit_scale of 0 or less, or a sampling mask")
+    def __init__(self, theirs: Any) -> None:
+        self._theirs = theirs
+
+    def apply(self, *arguments: Any) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, tokens, temperature, _, cap, scale, outputs, *token_sets = arguments
+        # There is no kernel of ours for these.
+        if cap or scale <= 0 or any(ids is not None for ids in token_sets):
+            return tuple(self._theirs.apply(*arguments))
         if torch.is_autocast_enabled(hidden.device.type):
             dtype = torch.get_autocast_dtype(hidden.device.type)
             hidden, weight = hidden.to(dtype), weight.to(dtype)
@@ -49,18 +32,8 @@ class _Head:
             weight,
             tokens,
             bias=bias,
-            temperature=temperature / logit_scale,
+            temperature=temperature / scale,
             entropy="entropy" in outputs,
+            on_nonfinite="skip",
         )
-        self._record(scored.health)
         return scored.value, scored.entropy, None, None, None, None
-
-
-@contextmanager
-def guarded_head(record: Callable[[rlguard.Health], None]) -> Iterator[None]:
-    theirs = getattr(utils, _SEAM)
-    setattr(utils, _SEAM, _Head(record))
-    try:
-        yield
-    finally:
-        setattr(utils, _SEAM, theirs)

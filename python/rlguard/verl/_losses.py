@@ -1,17 +1,19 @@
-"""Policy losses with verl's signature."""
+"""Losses with verl's signatures. Some take verl's own function first."""
 
 from __future__ import annotations
 
-import logging
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+import verl
 from torch import Tensor
 
 import rlguard
+from rlguard.verl._logs import counted, logged
 
+_CLAMP = 20
 _HEALTH_FIELDS = ("kept", "used", "bad", "clamped", "saturated", "empty_rows")
 
 
@@ -50,8 +52,9 @@ def _policy_loss(
 ) -> tuple[Tensor, dict[str, float]]:
     if config is None:
         raise ValueError("rlguard.verl: config must be the actor's configuration, but got None")
-    # As in verl, SAPO and GMPO take no notice of the mode.
-    if kind in ("sapo", "gmpo") or (kind == "gspo" and loss_agg_mode is None):
+    # As in verl, SAPO and GMPO take no notice of the mode, nor does GSPO in its 0.9.0.
+    is_fixed = loss_agg_mode is None or verl.__version__.startswith("0.9.0")
+    if kind in ("sapo", "gmpo") or (kind == "gspo" and is_fixed):
         loss_agg_mode = "seq-mean-token-mean"
     options, factor = _aggregation(
         loss_agg_mode or "token-mean", response_mask, config.global_batch_info
@@ -74,12 +77,12 @@ def _policy_loss(
         **options,
     )
     metrics = {f"actor/{name}": value for name, value in loss.metrics.items()}
-    metrics |= {f"actor/rlguard/{name}": getattr(loss.health, name) for name in _HEALTH_FIELDS}
-    numbers = rlguard.to_numbers(metrics)
-    if numbers["actor/rlguard/bad"] + numbers["actor/rlguard/saturated"] > 0:
-        logging.getLogger("rlguard").warning("%s", loss.health)
-    # The NaN of a micro-batch with no good token would spoil verl's mean over the others.
-    return loss.value * factor, {k: v for k, v in numbers.items() if not math.isnan(v)}
+    return loss.value * factor, rlguard.to_numbers(metrics | _counts(loss))
+
+
+def _counts(loss: rlguard.Loss) -> dict[str, Tensor]:
+    health = logged("policy_loss", loss).health
+    return {f"actor/rlguard/{name}": getattr(health, name) for name in _HEALTH_FIELDS}
 
 
 LOSSES: dict[str, Callable[..., tuple[Tensor, dict[str, float]]]] = {
@@ -90,3 +93,94 @@ LOSSES: dict[str, Callable[..., tuple[Tensor, dict[str, float]]]] = {
     "geo_mean": partial(_policy_loss, "gmpo"),
     "gpg": partial(_policy_loss, "reinforce"),
 }
+
+
+def on_good_tokens(
+    theirs: Callable[..., tuple[Tensor, dict[str, Any]]],
+    old_log_prob: Tensor,
+    log_prob: Tensor,
+    advantages: Tensor,
+    response_mask: Tensor,
+    loss_agg_mode: str = "token-mean",
+    config: Any = None,
+    rollout_is_weights: Tensor | None = None,
+) -> tuple[Tensor, dict[str, Any]]:
+    """One of verl's policy losses, with bad tokens masked out and zeros wherever it is masked."""
+    current = log_prob.detach()
+    screened = rlguard.policy_loss(
+        current,
+        old_log_prob,
+        advantages,
+        response_mask,
+        weights=rollout_is_weights,
+        reduction="none",
+    )
+    valid = screened.valid
+    assert valid is not None
+
+    def cleaned(x: Tensor) -> Tensor:
+        return x.to(screened.value.dtype).where(valid, 0)
+
+    # Some of them take the exponential of a log-ratio without a clamp.
+    old = cleaned(old_log_prob).clamp(cleaned(current) - _CLAMP, cleaned(current) + _CLAMP)
+    weights = None if rollout_is_weights is None else cleaned(rollout_is_weights)
+    mask = valid.to(response_mask.dtype)
+    loss, metrics = theirs(
+        old, cleaned(log_prob), cleaned(advantages), mask, loss_agg_mode, config, weights
+    )
+    counts = rlguard.to_numbers(_counts(screened))
+    if counts["actor/rlguard/used"] == 0 < counts["actor/rlguard/bad"]:
+        metrics = dict.fromkeys(metrics, torch.nan)
+    return loss, metrics | counts
+
+
+def reinforce(
+    theirs: Callable[..., tuple[Tensor, dict[str, Any]]],
+    rollout_log_prob: Tensor,
+    log_prob: Tensor,
+    advantages: Tensor,
+    response_mask: Tensor,
+    loss_agg_mode: str = "seq-mean-token-sum",
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Tensor, dict[str, Any]]:
+    tensors = (rollout_log_prob, log_prob, advantages, response_mask)
+    return on_good_tokens(theirs, *tensors, loss_agg_mode, *args, **kwargs)
+
+
+def _global_batch(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    names = ("dp_size", "batch_num_tokens", "global_batch_size", "loss_scale_factor")
+    return dict(zip(names, args, strict=False), **kwargs)
+
+
+def aggregate(
+    _: Any, loss_mat: Tensor, loss_mask: Tensor, loss_agg_mode: str, *args: Any, **kwargs: Any
+) -> Tensor:
+    options, factor = _aggregation(loss_agg_mode, loss_mask, _global_batch(*args, **kwargs))
+    return counted("loss_terms", rlguard.aggregate(loss_mat, loss_mask, **options)).value * factor
+
+
+def value_loss(
+    _: Any,
+    vpreds: Tensor,
+    returns: Tensor,
+    values: Tensor,
+    response_mask: Tensor,
+    cliprange_value: float,
+    loss_agg_mode: str = "token-mean",
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor]:
+    options, factor = _aggregation(loss_agg_mode, response_mask, _global_batch(*args, **kwargs))
+    loss = rlguard.value_loss(
+        vpreds, values, returns, response_mask, clip=cliprange_value, **options
+    )
+    return counted("value_loss", loss).value * factor, loss.metrics["vf_clipfrac"]
+
+
+def kl_penalty(_: Any, logprob: Tensor, ref_logprob: Tensor, kl_penalty: str) -> Tensor:
+    """NaN at a bad token, with no gradient. The caller has the mask, and counts those it keeps."""
+    cap = 10 if kl_penalty.removesuffix("+") in ("k3", "low_var_kl") else None
+    kl = rlguard.kl_estimate(logprob, ref_logprob, kind=kl_penalty, cap=cap, reduction="none")
+    assert kl.valid is not None
+    return kl.value.where(kl.valid, torch.nan)

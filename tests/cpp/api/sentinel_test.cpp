@@ -1,6 +1,8 @@
-// What only the C++ forms of Sentinel and Monitor have. tests/python tests the logic that they
-// share.
+// What only the C++ forms of Guard, Sentinel and Monitor have. tests/python tests the logic that
+// they share.
 #include <torch/nn/modules/linear.h>
+#include <torch/nn/utils/clip_grad.h>
+#include <torch/optim/adam.h>
 #include <torch/serialize.h>
 
 #include <sstream>
@@ -73,6 +75,55 @@ TEST(Sentinel, ResumesFromAnArchive) {
   warm_up(saved, model);
   expect_round_trip(saved, loaded);
   EXPECT_TRUE(same_bits(loaded.check(2.0).record, saved.check(2.0).record));
+}
+
+class GuardedLoop : public testing::Test {
+ protected:
+  bool step(uint64_t seed, double planted = 0) {
+    optimizer.zero_grad();
+    at::Tensor fault = at::zeros({20, 30});
+    fault[2][5].fill_(planted);
+    const at::Tensor loss = model(normal({16, 30}, seed).to(at::kFloat)).square().mean();
+    (loss + model->weight.mul(fault).sum()).backward();
+    torch::nn::utils::clip_grad_norm_(model->parameters(), 0.1);
+    return guard.step();
+  }
+
+  torch::nn::Linear model{30, 20};
+  torch::optim::Adam optimizer{model->parameters()};
+  std::vector<std::string> reports;
+  Guard guard{
+      model, optimizer, {.reporter = [this](const std::string& text) { reports.push_back(text); }}};
+};
+
+TEST_F(GuardedLoop, SkipsAFaultThatAClipHasSpreadOrHidden) {
+  for (uint64_t seed = 0; seed < 50; ++seed) ASSERT_TRUE(step(seed));
+  const at::Tensor before = model->weight.detach().clone();
+  EXPECT_FALSE(step(50, kNan));
+  EXPECT_FALSE(step(51, 1e3));
+  EXPECT_TRUE(same_bits(model->weight.detach(), before));
+  ASSERT_EQ(reports.size(), 2);
+  EXPECT_EQ(reports[0],
+            "rlguard: fault at step 50: weight.grad[2, 5] is nan; the step was skipped");
+  EXPECT_TRUE(contains(reports[1], "weight.grad[2, 5] is 1000"));
+  EXPECT_TRUE(step(52));
+  EXPECT_FALSE(same_bits(model->weight.detach(), before));
+
+  Guard resumed(*model, optimizer);
+  expect_round_trip(guard, resumed);
+  EXPECT_EQ(resumed.metrics().at("rlguard/total_skipped_steps"), 2);
+}
+
+TEST_F(GuardedLoop, StopsOnALastingFaultUntilItIsRemoved) {
+  for (uint64_t seed = 0; seed < 23; ++seed) ASSERT_FALSE(step(seed, kNan));
+  EXPECT_TRUE(contains(message_of<FaultError>([&] { step(23, kNan); }), "at every step"));
+  guard.remove();
+  EXPECT_TRUE(step(24, kNan));
+}
+
+TEST_F(GuardedLoop, StopsOnANonfiniteWeight) {
+  model->bias.detach()[3].fill_(kNan);
+  EXPECT_TRUE(contains(message_of<FaultError>([&] { step(0); }), "bias[3] is nan"));
 }
 
 TEST(Monitor, ReportsRaisesAndResumesFromAnArchive) {

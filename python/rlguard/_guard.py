@@ -1,0 +1,247 @@
+"""One call that keeps faulty gradients away from the weights of any training loop."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from rlguard import _shards
+from rlguard._backward_hooks import BackwardHooks
+from rlguard._faults import warn
+from rlguard._hooks import outside_graphs
+from rlguard._library import classes
+from rlguard._parameters import distinct
+from rlguard._sentinel import levels_of
+from rlguard._stateful import Stateful, check_types
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_NO_WEIGHTS, _TRAINED_WEIGHTS = 0, 1
+_FLOATING = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+# An optimizer's hooks keep its guard alive, and nothing else does.
+_guards: weakref.WeakKeyDictionary[Optimizer, weakref.ref[Guard]] = weakref.WeakKeyDictionary()
+
+
+def _innermost(optimizer: Any) -> Any:
+    """Accelerate and Lightning wrap the optimizer that does the work."""
+    while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def guard_of(optimizer: Any) -> Guard | None:
+    found = _guards.get(_innermost(optimizer))
+    return None if found is None else found()
+
+
+def _elements(tensor: Tensor) -> Tensor:
+    local = _shards.local(tensor)
+    return torch.view_as_real(local.resolve_conj()) if local.is_complex() else local
+
+
+def _group_for(model: nn.Module, parameters: list[Tensor]) -> ProcessGroup | None:
+    if dtensors := [p for p in parameters if _shards.is_dtensor(p)]:
+        return _shards.group_of("guard", dtensors)
+    for module in model.modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            group: ProcessGroup = module.process_group
+            return group
+    return _shards.world()
+
+
+@functools.cache
+def _follow_grad_scalers() -> None:
+    """A GradScaler has no hook, hides its scale, and calls no optimizer after an overflow."""
+    plain_step = torch.amp.GradScaler.step
+
+    @functools.wraps(plain_step)
+    def step(scaler: torch.amp.GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        guard = guard_of(optimizer)
+        with nullcontext() if guard is None else guard._judged_ahead(scaler):
+            return plain_step(scaler, optimizer, *args, **kwargs)
+
+    torch.amp.GradScaler.step = step  # type: ignore[method-assign, assignment]
+
+
+class Guard(Stateful):
+    """What :func:`guard` gives. It stays in force, kept or not, until ``remove()``."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        *,
+        patience: int = 8,
+        levels: tuple[float, float] | None = None,
+        group: ProcessGroup | None = None,
+    ) -> None:
+        optimizer = _innermost(optimizer)
+        check_types("guard", nn.Module, "a module", model=model)
+        check_types("guard", Optimizer, "a torch.optim.Optimizer", optimizer=optimizer)
+        check_types("guard", int, "an integer", patience=patience)
+        if guard_of(optimizer) is not None:
+            raise ValueError("guard: optimizer must have no guard yet; remove() the one it has")
+        self._model, self._optimizer = model, optimizer
+        if group is None:
+            group = _group_for(model, self._parameters())
+        self._options = (
+            None if levels is None else levels_of("levels", levels),
+            patience,
+            _shards.group_name("guard", group),
+        )
+        self._report: Callable[[str], None] = warn
+        self._trained: list[tuple[str, Tensor]] = []
+        self._hidden: list[tuple[Tensor, Tensor | None]] = []
+        self._decision: bool | None = None
+        self._depth = 0  # An optimizer's step may call that of its base class.
+        self._backward_hooks = BackwardHooks(weakref.WeakMethod(self._observe))
+        self._follow_parameters()
+
+        self._handles = [
+            optimizer.register_step_pre_hook(outside_graphs(self._before_step)),
+            optimizer.register_step_post_hook(outside_graphs(self._after_step)),
+        ]
+        _guards[optimizer] = weakref.ref(self)
+        _follow_grad_scalers()
+
+    def metrics(self) -> dict[str, float]:
+        """Counters for a logger, such as ``"rlguard/skipped_step"``."""
+        return dict(self._core.metrics())
+
+    def set_step(self, step: int) -> None:
+        """Numbers the next step, so that reports count steps as the trainer does."""
+        check_types("guard", int, "an integer", step=step)
+        self._core.set_step(step)
+
+    def check_weights(self) -> None:
+        """Raises :class:`FaultError` if a weight is not finite. All ranks call it together."""
+        self._check_weights(self._weights())
+
+    def remove(self) -> None:
+        """Takes all hooks off."""
+        for handle in self._handles:
+            handle.remove()
+        self._backward_hooks.remove()
+        if guard_of(self._optimizer) is self:
+            del _guards[self._optimizer]
+
+    def _parameters(self) -> list[Tensor]:
+        return [p for group in self._optimizer.param_groups for p in group["params"]]
+
+    def _weights(self) -> list[tuple[str, Tensor]]:
+        """By the names that they have without the wrappers of DDP and torch.compile."""
+        model = self._model
+        while hasattr(model, "_orig_mod") or isinstance(model, nn.parallel.DistributedDataParallel):
+            model = model._modules.get("_orig_mod") or model.get_submodule("module")
+        places = [(f"parameters[{k}]", p) for k, p in enumerate(self._parameters())]
+        return distinct([*model.named_parameters(), *places])
+
+    def _follow_parameters(self) -> None:
+        """They may have been added, unfrozen or moved since the last step."""
+        parameters = {id(p): p for p in self._parameters()}
+        if list(parameters) != [id(p) for _, p in self._trained]:
+            names = {id(p): name for name, p in self._weights()}
+            self._trained = [(names[key], p) for key, p in parameters.items()]
+            # The whole shapes, so that any rank's state serves every rank.
+            shapes = [
+                torch.empty((), device=p.device).expand(*p.shape, 1 + p.is_complex())
+                for p in parameters.values()
+            ]
+            self._core = classes._Guard([name for name, _ in self._trained], shapes, *self._options)
+        self._backward_hooks.follow(self._model, self._trained)
+
+    def _observe(self, name: str, gradient: Tensor, is_first: bool) -> None:
+        self._depth = 0
+        self._core.observe(name, _elements(gradient), is_first)
+
+    def _check_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        # Quantized and offloaded weights have no plain values to read.
+        plain = {
+            name: part
+            for name, weight in weights
+            if type(part := _elements(weight.detach())) is Tensor
+            and part.dtype in _FLOATING
+            and not part.is_meta
+        } or {"weights": torch.empty(0)}
+        self._core.check_weights(list(plain), list(plain.values()))
+        self._pass_on_news(self._report)
+
+    def _passes(self, loss_scale: Tensor | None = None) -> bool:
+        self._follow_parameters()
+        gradients = [None if p.grad is None else _elements(p.grad) for _, p in self._trained]
+        if (due := self._core.judge(gradients, loss_scale)) != _NO_WEIGHTS:
+            self._check_weights(self._trained if due == _TRAINED_WEIGHTS else self._weights())
+        passes = bool(self._core.conclude())
+        self._pass_on_news(self._report)
+        return passes
+
+    @contextmanager
+    def _judged_ahead(self, scaler: torch.amp.GradScaler | None) -> Iterator[None]:
+        """For code that decides for itself whether to call the optimizer."""
+        earlier = self._decision
+        if earlier is None:
+            one = torch.ones((), device=self._trained[0][1].device)
+            scales = scaler is not None and scaler.is_enabled()
+            self._decision = self._passes(scaler.scale(one) if scaler and scales else None)
+        try:
+            yield
+        finally:
+            self._decision = earlier
+
+    def _hide_faulty_gradients(self) -> None:
+        """An optimizer leaves a parameter that has no gradient, and its state, as they are."""
+        if not (self._passes() if self._decision is None else self._decision):
+            self._hidden = [(p, p.grad) for _, p in self._trained]
+            for parameter, _ in self._hidden:
+                parameter.grad = None
+
+    def _before_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+
+        def guarded_closure() -> Any:
+            loss = closure()  # type: ignore[misc]
+            self._hide_faulty_gradients()
+            return loss
+
+        if self._depth == 0 and not callable(closure):
+            self._hide_faulty_gradients()
+        elif self._depth == 0 and len(args) > 1:
+            args = (args[0], guarded_closure, *args[2:])
+        elif self._depth == 0:
+            kwargs = kwargs | {"closure": guarded_closure}
+        self._depth += 1
+        return args, kwargs
+
+    def _after_step(self, *_: object) -> None:
+        self._depth = max(self._depth - 1, 0)
+        while self._depth == 0 and self._hidden:
+            parameter, gradient = self._hidden.pop()
+            if parameter.grad is None:
+                parameter.grad = gradient
+
+
+def guard(
+    model: nn.Module,
+    optimizer: Optimizer,
+    *,
+    patience: int = 8,
+    levels: tuple[float, float] | None = None,
+    group: ProcessGroup | None = None,
+) -> Guard:
+    """Makes ``optimizer.step()`` do nothing when a gradient is nonfinite or corrupt.
+
+    The culprit is named in a :class:`FaultWarning`. A lasting fault, or a weight that is not
+    finite, raises :class:`FaultError`. ``patience`` and ``levels`` are those of :class:`Sentinel`.
+    All ranks of ``group`` call this, and skip together; by default they are the model's ranks, or
+    else the whole world.
+    """
+    return Guard(model, optimizer, patience=patience, levels=levels, group=group)
