@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 CLEAN_STEPS = 2
+AGREEMENT = 1e-4
 SHOWN = ["rollout_corr/kl", "actor/pg_loss", "actor/grad_norm", "critic/score/mean"]
 MATH = ("actor/", "critic/", "rollout_corr/", "training/rollout_")
 BAD = "rlguard/rollout_log_probs/bad"
@@ -58,11 +59,14 @@ def main() -> None:
 
     faulty = math_of(plain[CLEAN_STEPS])
     spoiled = sum(map(math.isnan, faulty.values()))
+    gaps = [
+        abs(x - ours[key]) / max(abs(x), 1)
+        for theirs, ours in zip(plain[:CLEAN_STEPS], guarded, strict=False)
+        for key, x in math_of(theirs).items()
+    ]
     claims = {
-        f"on clean data the two agree in all {len(faulty)} metrics": all(
-            math.isclose(x, ours[key], rel_tol=2e-3, abs_tol=2e-5)
-            for theirs, ours in zip(plain[:CLEAN_STEPS], guarded, strict=False)
-            for key, x in math_of(theirs).items()
+        f"on clean data the two agree in all {len(faulty)} metrics, within {max(gaps):.1g}": all(
+            gap < AGREEMENT for gap in gaps
         ),
         f"then {spoiled} of plain verl's are NaN, and it takes no further step": all(
             math.isnan(step["actor/grad_norm"]) for step in plain[CLEAN_STEPS:]

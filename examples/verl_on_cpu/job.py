@@ -82,6 +82,7 @@ def main(folder: Path, overrides: list[str]) -> None:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps Ray on loopback.
         "GLOO_SOCKET_IFNAME": "lo",
         "RAY_USAGE_STATS_ENABLED": "0",
+        "USE_HUB_KERNELS": "0",  # None can be chosen for the empty model of a rank above 0.
     }
     import ray._private.node
     from verl.trainer import main_ppo

@@ -36,8 +36,7 @@ class Server:
         tokens, log_probs = list(prompt_ids), []
         for _step in range(self._length):
             logits = self._model(torch.tensor([tokens]), logits_to_keep=1).logits[0, -1]
-            # Half precision, as in the engine that this stands for.
-            scores = (logits - logits.max()).half().float().log_softmax(-1)
+            scores = (logits / 1.02).log_softmax(-1)  # No engine agrees exactly with the trainer.
             tokens.append(int(scores.exp().multinomial(1, generator=generator)))
             log_probs.append(float(scores[tokens[-1]]))
         if self._steps_done + 1 >= FIRST_FAULTY_STEP and self._requests[key] % FAULTY_EVERY == 0:

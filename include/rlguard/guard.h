@@ -14,8 +14,9 @@ class RLGUARD_API Guard {
   template <class Model, class Optimizer>
   Guard(const Model& model, Optimizer& optimizer, const SentinelOptions& options = {})
       : Guard(
-            weights_of(model), [&optimizer] { return parameters_of(optimizer); },
-            [&optimizer] { optimizer.step(); }, options) {}
+            module_of(model).named_parameters(), module_of(model).buffers(),
+            [&optimizer] { return parameters_of(optimizer); }, [&optimizer] { optimizer.step(); },
+            options) {}
   Guard(const Guard&) = delete;
   Guard& operator=(const Guard&) = delete;
   Guard(Guard&&) = default;
@@ -40,15 +41,16 @@ class RLGUARD_API Guard {
   void load(torch::serialize::InputArchive& archive);
 
  private:
-  Guard(const NamedTensors& weights, std::function<std::vector<at::Tensor>()> parameters,
-        std::function<void()> step, const SentinelOptions& options);
+  Guard(const NamedTensors& weights, std::vector<at::Tensor> buffers,
+        std::function<std::vector<at::Tensor>()> parameters, std::function<void()> step,
+        const SentinelOptions& options);
 
   template <class Model>
-  static NamedTensors weights_of(const Model& model) {
+  static const auto& module_of(const Model& model) {
     if constexpr (requires { model->named_parameters(); }) {
-      return model->named_parameters();
+      return *model;
     } else {
-      return model.named_parameters();
+      return model;
     }
   }
 

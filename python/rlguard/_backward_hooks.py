@@ -9,11 +9,14 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
+from torch.nn.parameter import is_lazy
 
 from rlguard._hooks import outside_graphs
 
 # Takes a name, the gradient, and whether those of earlier passes have been thrown away.
 Observe = Callable[[str, Tensor, bool], None]
+# By place in an FSDP module: the name in the model, and the sharded parameter.
+Shards = Mapping[str, tuple[str, Tensor]]
 
 
 def _fsdp_modules(model: nn.Module, kind: str) -> list[nn.Module]:
@@ -22,25 +25,22 @@ def _fsdp_modules(model: nn.Module, kind: str) -> list[nn.Module]:
 
 
 class BackwardHooks:
-    """They are on autograd's nodes, so no copy of the model has them, and a user's hooks run first.
-
-    ``observer`` is a weak reference.
-    """
+    """A user's own hooks run before these. ``observer`` is a weak reference."""
 
     def __init__(self, observer: Callable[[], Observe | None]) -> None:
         self._observer = observer
-        self._followed: list[Any] = []
+        self._followed: list[tuple[int, bool]] = []
         self._handles: list[Any] = []
-        self._nodes: dict[int, Any] = {}  # By parameter. A node lives only while someone holds it.
+        # By leaf: the hook on its node, of which it has a new one for each graph.
+        self._on_nodes: dict[int, Any] = {}
 
     def follow(self, model: nn.Module, parameters: list[tuple[str, Tensor]]) -> None:
-        """A parameter gets a new node when it is moved or converted."""
-        now = [(id(p), p.requires_grad, p.dtype, p.device) for _, p in parameters]
+        now = [(id(p), p.requires_grad) for _, p in parameters if not is_lazy(p)]
         if now == self._followed:
             return
         self.remove()
         self._followed = now
-        # The first FSDP changes its parameters' shapes, which a node that is held would not follow.
+        # The first FSDP has gradients of other shapes in the backward pass than at the step.
         if _fsdp_modules(model, "FullyShardedDataParallel"):
             return
         names = {id(p): name for name, p in parameters}
@@ -53,13 +53,11 @@ class BackwardHooks:
             self._hook(name, parameter, parameter)
 
     def remove(self) -> None:
-        for handle in self._handles:
+        for handle in filter(None, [*self._handles, *self._on_nodes.values()]):
             handle.remove()
-        self._followed, self._handles, self._nodes = [], [], {}
+        self._followed, self._handles, self._on_nodes = [], [], {}
 
-    def _follow_unsharded(
-        self, module: nn.Module, shards: Mapping[str, tuple[str, Tensor]]
-    ) -> None:
+    def _follow_unsharded(self, module: nn.Module, shards: Shards) -> None:
         """FSDP2 gives gradients to whole parameters, which it makes for the first forward pass."""
 
         def hook_once(*_: object) -> None:
@@ -72,10 +70,20 @@ class BackwardHooks:
         self._handles.append(handle)
 
     def _hook(self, name: str, leaf: Tensor, owner: Tensor) -> None:
-        if leaf.requires_grad and id(leaf) not in self._nodes:
-            node = self._nodes[id(leaf)] = get_gradient_edge(leaf).node
-            show = partial(outside_graphs(_show), self._observer, name, leaf, owner)
-            self._handles.append(node.register_prehook(show))
+        if is_lazy(leaf) or not leaf.requires_grad or id(leaf) in self._on_nodes:
+            return
+        on_nodes = self._on_nodes
+        show = partial(outside_graphs(_show), self._observer, name, leaf, owner)
+        on_nodes[id(leaf)] = None
+
+        # A tensor's hooks outlast a move or a resize, which its node does not. But they run in the
+        # order of their making, and for `autograd.grad` too; the node's run after them all.
+        def hook_node(_: Tensor) -> None:
+            if earlier := on_nodes[id(leaf)]:
+                earlier.remove()
+            on_nodes[id(leaf)] = get_gradient_edge(leaf).node.register_prehook(show)
+
+        self._handles.append(leaf.register_hook(outside_graphs(hook_node)))  # type: ignore[no-untyped-call]
 
 
 def _show(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from rlguard import _shards
@@ -72,6 +73,19 @@ def _follow_grad_scalers() -> None:
     torch.amp.GradScaler.step = step  # type: ignore[method-assign, assignment]
 
 
+class GuardCopy:
+    """What is left of a guard that was copied or saved. Saved models name this class."""
+
+    def __init__(self, metrics: dict[str, float], state: dict[str, Tensor]) -> None:
+        self._metrics, self._state = metrics, state
+
+    def metrics(self) -> dict[str, float]:
+        return self._metrics
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self._state
+
+
 class Guard(Stateful):
     """What :func:`guard` gives. It stays in force, kept or not, until ``remove()``."""
 
@@ -93,18 +107,20 @@ class Guard(Stateful):
         self._model, self._optimizer = model, optimizer
         if group is None:
             group = _group_for(model, self._parameters())
-        self._options = (
+        options = (
             None if levels is None else levels_of("levels", levels),
             patience,
             _shards.group_name("guard", group),
         )
         self._report: Callable[[str], None] = warn
-        self._trained: list[tuple[str, Tensor]] = []
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
         self._decision: bool | None = None
         self._depth = 0  # An optimizer's step may call that of its base class.
         self._backward_hooks = BackwardHooks(weakref.WeakMethod(self._observe))
-        self._follow_parameters()
+        self._take_stock()
+        self._core = classes._Guard(*self._outlined(), *options)
+        self._core.keep(self._buffers())
+        self._backward_hooks.follow(model, self._trained)
 
         self._handles = [
             optimizer.register_step_pre_hook(outside_graphs(self._before_step)),
@@ -112,6 +128,10 @@ class Guard(Stateful):
         ]
         _guards[optimizer] = weakref.ref(self)
         _follow_grad_scalers()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model may hold its guard. A copy keeps the history, and guards nothing."""
+        return GuardCopy, (self.metrics(), self.state_dict())
 
     def metrics(self) -> dict[str, float]:
         """Counters for a logger, such as ``"rlguard/skipped_step"``."""
@@ -140,24 +160,49 @@ class Guard(Stateful):
     def _weights(self) -> list[tuple[str, Tensor]]:
         """By the names that they have without the wrappers of DDP and torch.compile."""
         model = self._model
-        while hasattr(model, "_orig_mod") or isinstance(model, nn.parallel.DistributedDataParallel):
+        while "_orig_mod" in model._modules or isinstance(
+            model, nn.parallel.DistributedDataParallel
+        ):
             model = model._modules.get("_orig_mod") or model.get_submodule("module")
         places = [(f"parameters[{k}]", p) for k, p in enumerate(self._parameters())]
         return distinct([*model.named_parameters(), *places])
 
+    def _buffers(self) -> list[Tensor]:
+        buffers = (x for module in self._with_buffers for x in module._buffers.values())
+        return [x for x in buffers if type(x) is Tensor]
+
+    def _shapes_now(self) -> dict[int, tuple[int, ...]]:
+        """The whole ones, so that any rank's state serves every rank."""
+        return {
+            id(p): () if is_lazy(p) else (*p.shape, 1 + p.is_complex()) for p in self._parameters()
+        }
+
+    def _take_stock(self) -> None:
+        self._shapes = self._shapes_now()
+        named = {id(p): (name, p) for name, p in self._weights()}
+        self._trained = [named[key] for key in self._shapes]
+        modules = list(self._model.modules())
+        self._with_buffers = [module for module in modules if module._buffers]
+        self._joinable = [module for module in modules if "_join_config" in vars(module)]
+
+    def _outlined(self) -> tuple[list[str], list[Tensor]]:
+        outline = torch.empty((), device=self._trained[0][1].device)
+        return [name for name, _ in self._trained], list(map(outline.expand, self._shapes.values()))
+
     def _follow_parameters(self) -> None:
-        """They may have been added, unfrozen or moved since the last step."""
-        parameters = {id(p): p for p in self._parameters()}
-        if list(parameters) != [id(p) for _, p in self._trained]:
-            names = {id(p): name for name, p in self._weights()}
-            self._trained = [(names[key], p) for key, p in parameters.items()]
-            # The whole shapes, so that any rank's state serves every rank.
-            shapes = [
-                torch.empty((), device=p.device).expand(*p.shape, 1 + p.is_complex())
-                for p in parameters.values()
-            ]
-            self._core = classes._Guard([name for name, _ in self._trained], shapes, *self._options)
+        """They may have been added, unfrozen or resized since the last step."""
+        if list(self._shapes_now().items()) != list(self._shapes.items()):
+            self._take_stock()
+            self._core.follow(*self._outlined())
         self._backward_hooks.follow(self._model, self._trained)
+
+    def _refuse_uneven_steps(self) -> None:
+        for join in (vars(module)["_join_config"] for module in self._joinable):
+            if join.enable and not join.throw_on_early_termination:
+                raise ValueError(
+                    "guard: all ranks must take every step, so DDP's join() cannot be used; give "
+                    "each rank as many batches, or pass throw_on_early_termination=True"
+                )
 
     def _observe(self, name: str, gradient: Tensor, is_first: bool) -> None:
         self._depth = 0
@@ -168,7 +213,8 @@ class Guard(Stateful):
         plain = {
             name: part
             for name, weight in weights
-            if type(part := _elements(weight.detach())) is Tensor
+            if not is_lazy(weight)
+            and type(part := _elements(weight.detach())) is Tensor
             and part.dtype in _FLOATING
             and not part.is_meta
         } or {"weights": torch.empty(0)}
@@ -176,11 +222,12 @@ class Guard(Stateful):
         self._pass_on_news(self._report)
 
     def _passes(self, loss_scale: Tensor | None = None) -> bool:
+        self._refuse_uneven_steps()
         self._follow_parameters()
         gradients = [None if p.grad is None else _elements(p.grad) for _, p in self._trained]
         if (due := self._core.judge(gradients, loss_scale)) != _NO_WEIGHTS:
             self._check_weights(self._trained if due == _TRAINED_WEIGHTS else self._weights())
-        passes = bool(self._core.conclude())
+        passes = bool(self._core.conclude(self._buffers()))
         self._pass_on_news(self._report)
         return passes
 

@@ -70,6 +70,11 @@ class GuardCallback(TrainerCallback):  # type: ignore[misc]
 
     on_epoch_end = on_step_end
 
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        """``save_model()`` usually comes next."""
+        if self.guard is not None:
+            self.guard.check_weights()
+
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if self.guard is not None and "loss" in logs:
             counters = {name: self.guard.metrics()[name] for name in _LOGGED}

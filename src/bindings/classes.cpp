@@ -198,8 +198,14 @@ void bind_guard(torch::Library& library) {
              });
            })
       .def("conclude",
-           [](Self<StepGuard> self) {
-             return self->catching([&] { return self->object.value().conclude(); });
+           [](Self<StepGuard> self, const Tensors& buffers) {
+             return self->catching([&] { return self->object.value().conclude(buffers); });
+           })
+      .def("keep",
+           [](Self<StepGuard> self, const Tensors& buffers) { self->object.value().keep(buffers); })
+      .def("follow",
+           [](Self<StepGuard> self, const Texts& names, const Tensors& parameters) {
+             self->object.value().follow(zipped(names, parameters));
            })
       .def("metrics", [](Self<StepGuard> self) { return dict_of(self->object.value().metrics()); });
 }

@@ -7,13 +7,16 @@ namespace rlguard {
 
 class Guard::Core {
  public:
-  Core(const NamedTensors& weights, std::function<std::vector<at::Tensor>()> parameters,
-       std::function<void()> step, const SentinelOptions& options)
+  Core(const NamedTensors& weights, std::vector<at::Tensor> buffers,
+       std::function<std::vector<at::Tensor>()> parameters, std::function<void()> step,
+       const SentinelOptions& options)
       : weights_(weights.items("weights")),
+        buffers_(std::move(buffers)),
         parameters_(std::move(parameters)),
         step_(std::move(step)),
         trained_(named(parameters_())),
         shared_(trained_, options) {
+    shared_.keep(buffers_);
     for (const auto& [name, parameter] : trained_) {
       if (!parameter.requires_grad()) continue;
       // With no gradient so far, those of earlier backward passes have been thrown away.
@@ -67,10 +70,11 @@ class Guard::Core {
     using enum monitor::StepGuard::Weights;
     if (const auto due = shared_.judge(gradients, loss_scale); due != kNone)
       shared_.check_weights(due == kAll ? weights_ : trained_);
-    return shared_.conclude();
+    return shared_.conclude(buffers_);
   }
 
   Items weights_;
+  std::vector<at::Tensor> buffers_;
   std::function<std::vector<at::Tensor>()> parameters_;
   std::function<void()> step_;
   Items trained_;
@@ -79,9 +83,11 @@ class Guard::Core {
   bool is_removed_ = false;
 };
 
-Guard::Guard(const NamedTensors& weights, std::function<std::vector<at::Tensor>()> parameters,
-             std::function<void()> step, const SentinelOptions& options)
-    : core_(std::make_shared<Core>(weights, std::move(parameters), std::move(step), options)) {}
+Guard::Guard(const NamedTensors& weights, std::vector<at::Tensor> buffers,
+             std::function<std::vector<at::Tensor>()> parameters, std::function<void()> step,
+             const SentinelOptions& options)
+    : core_(std::make_shared<Core>(weights, std::move(buffers), std::move(parameters),
+                                   std::move(step), options)) {}
 
 bool Guard::step(const NumberOrTensor& loss_scale) { return core_->step(loss_scale); }
 std::map<std::string, double> Guard::metrics() const { return core_->shared().metrics(); }

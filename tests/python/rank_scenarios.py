@@ -303,6 +303,15 @@ def a_guard_keeps_the_bits_of_a_healthy_run_and_any_ranks_state_loads():
 
 
 @scenario
+def a_guard_refuses_uneven_steps_that_would_hang():
+    model = nn.parallel.DistributedDataParallel(network())
+    optimizer = torch.optim.SGD(model.parameters())
+    rlguard.guard(model, optimizer)
+    with pytest.raises(ValueError, match=r"join\(\) cannot be used"), model.join():
+        optimizer.step()
+
+
+@scenario
 def one_ranks_nonfinite_weight_stops_all():
     model = sharded(network())
     optimizer = torch.optim.SGD(model.parameters())

@@ -128,7 +128,41 @@ def test_a_gradient_that_was_thrown_away_costs_no_step():
     loop.step()
     torch.autograd.grad(loop.loss(math.nan), list(loop.model.parameters()))
     loop.optimizer.step()
+    loop.loss(math.nan).backward()
+    loop.optimizer.zero_grad()
+    loop.model[0].weight.sum().mul(1e-3).backward()
+    loop.optimizer.step()
     assert loop.guard.metrics()["rlguard/total_skipped_steps"] == 0
+
+
+def test_a_skipped_step_leaves_no_nan_in_running_statistics():
+    model = nn.Sequential(nn.LazyLinear(30), nn.BatchNorm1d(30), nn.Linear(30, 2))
+    optimizer = optim.Adam(model.parameters())
+    rlguard.guard(model, optimizer)
+
+    def step(x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    step(torch.randn(16, 8))
+    before = model[1].running_mean.clone(), model[1].running_var.clone()
+    with skipped("at step 1: .* is nan"):
+        step(torch.full((16, 8), math.nan))
+    assert_same((model[1].running_mean, model[1].running_var), before)
+
+
+def test_it_sees_through_a_clip_after_a_move_and_after_a_resize():
+    loop = Loop("sgd")
+    loop.model.double().float()
+    with skipped(r"at step 50: 2\.weight\.grad\[3, 17\] is (49\.9|50)"):
+        loop.step(50)
+    loop.optimizer.state.clear()
+    loop.model[2].bias.data = torch.zeros(1)
+    loop.step()
+    with skipped(r"at step 52: 2\.weight\.grad\[3, 17\] is nan"):
+        loop.step(math.nan)
+    assert loop.guard.metrics()["rlguard/total_skipped_steps"] == 2
 
 
 @pytest.mark.parametrize(("planted", "steps"), [(math.nan, 24), (1e4, 8)])
@@ -238,6 +272,9 @@ def test_the_model_can_be_copied_and_saved_and_its_copies_are_not_guarded():
     for twin in (copy.deepcopy(loop.model), pickle.loads(pickle.dumps(loop.model))):
         twin(torch.full((1, 24), math.nan)).sum().backward()
     loop.optimizer.step()
+    loop.model.guard = loop.guard
+    saved = pickle.loads(pickle.dumps(copy.deepcopy(loop.model)))
+    assert_same(saved.guard.state_dict(), loop.guard.state_dict())
 
 
 def test_it_lasts_as_long_as_its_optimizer_or_until_it_is_removed():

@@ -91,6 +91,10 @@ def test_nonfinite_weights_are_never_saved(tmp_path):
     with pytest.raises(rlguard.FaultError, match=r"weight\[0, 1\] is inf"):
         trainer_for(tmp_path, [Overflow(), GuardCallback()], save_steps=1).train()
     assert [folder.name for folder in tmp_path.iterdir()] == ["checkpoint-1"]
+    with pytest.raises(rlguard.FaultError, match=r"weight\[0, 1\] is inf"):
+        trainer_for(
+            tmp_path, [Overflow(), GuardCallback()], max_steps=2, save_strategy="no"
+        ).train()
 
 
 def test_deepspeed_is_said_not_to_be_guarded(tmp_path):

@@ -1,5 +1,6 @@
 """The trainers of rlguard.trl beside TRL's own, on real runs of a tiny model that is made here."""
 
+import itertools
 import json
 import math
 import os
@@ -270,6 +271,7 @@ def test_rloo_leaves_out_a_completion_with_a_bad_reference(make):
     mine = spoil_reference(make(ours.RLOOTrainer, [count_a], max_steps=1), 0)
     (report,) = reports_of(mine)
     assert "the reference model's log-prob is nan at token 0" in report
+    assert report.endswith("2 of 8 completions in that batch are left out")
     theirs = make(trl.RLOOTrainer, [without_first], max_steps=1)
     theirs.train()
     torch.testing.assert_close(mine.model.state_dict(), theirs.model.state_dict())
@@ -321,6 +323,29 @@ def test_a_dead_run_stops(make):
     ):
         with pytest.raises(rlguard.FaultError, match=message):
             reports_of(trainer())
+
+
+@pytest.mark.parametrize(
+    ("name", "where", "units"),
+    [("RLOOTrainer", (slice(None), 2), "completions"), ("DPOTrainer", slice(4), "pairs")],
+)
+def test_a_run_stops_if_a_few_bad_values_cost_all_of_it(name, where, units, make):
+    trainer = spoil_reference(make(getattr(ours, name), max_steps=9), where)
+    with pytest.raises(rlguard.FaultError, match=f"most {units} .* the reference model's log-prob"):
+        reports_of(trainer)
+
+
+def test_a_dpo_batch_with_no_good_pair_spoils_no_log(make):
+    sizes = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
+    trainer, calls = make(ours.DPOTrainer, max_steps=1, **sizes), itertools.count()
+    trainer.ref_model.model.norm.register_forward_hook(
+        lambda _, __, y: y * math.nan if next(calls) % 2 else y
+    )
+    with pytest.warns(rlguard.FaultWarning, match="1 of 1 pairs"):
+        train, *_, evaluation = trained(trainer).state.log_history
+    assert all(map(math.isfinite, [*train.values(), *evaluation.values()]))
+    assert train["rlguard/pairs/bad"] == 1
+    assert evaluation["eval_loss"] == pytest.approx(math.log(2), abs=0.05)
 
 
 def test_the_guards_history_resumes_from_a_checkpoint(make, tmp_path):

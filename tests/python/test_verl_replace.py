@@ -53,6 +53,7 @@ def replaced(tmp_path_factory):
     cases |= {(name, "faulty"): faulty_batch(name) for name in FAULTY_CALLS}
     cases |= {(name, "dead"): dead_batch() for name in CALLS if name.startswith("loss")}
     cases["kl_in_rewards", "faulty"] = faulty_batch("kl_loss")
+    cases["resampled", "faulty"] = faulty_batch("advantages")
     torch.save(cases, file)
     subprocess.run([sys.executable, verl_step.__file__, file], env=REPLACING, check=True)
     return torch.load(file)
@@ -94,6 +95,12 @@ def test_a_bad_reference_adds_no_penalty_to_the_rewards(replaced):
     rewards[3, 0], rewards[8] = scores[3, 0], scores[8]
     assert found["rewards"].equal(rewards)
     assert all(x.isfinite().all() for x in found.values())
+
+
+def test_resampling_draws_no_response_with_a_bad_reward(replaced):
+    scores = replaced["resampled", "faulty"]["scores"]
+    assert len(scores) == 24
+    assert scores.isfinite().all()
 
 
 def test_bad_counts_reach_verls_metrics(replaced):

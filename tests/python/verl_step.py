@@ -22,6 +22,7 @@ CORRECTIONS = {
 }
 LOSSES = [name for name in algos.POLICY_LOSS_REGISTRY if not name.startswith("rlguard_")]
 ESTIMATORS = [name.value for name in algos.AdvantageEstimator]
+GROUPED = ["grpo", "rloo", "reinforce_plus_plus_baseline"]
 MODES = ["token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 KL_KINDS = ["kl", "abs", "mse", "low_var_kl", "k3+"]
 
@@ -110,6 +111,16 @@ def advantages(b, name):
     return {"advantages": batch["advantages"] * b["mask"]}
 
 
+def lone_samples(b, name):
+    return advantages(b | {"groups": torch.arange(len(b["groups"]))}, name)
+
+
+def resampled(b):
+    torch.manual_seed(0)
+    data = algos.compute_pf_ppo_reweight_data(data_of(b))
+    return {"scores": data.batch["token_level_scores"]}
+
+
 def data_metrics(b):
     data = data_of(b)
     data.batch["advantages"] = data.batch["returns"] = b["advantages"]
@@ -132,6 +143,8 @@ CALLS = {
     **{f"kl_loss {mode}": (kl_loss, "low_var_kl", mode) for mode in MODES[1:]},
     **{f"value_loss {mode}": (value_loss, mode) for mode in MODES},
     **{f"advantages {name}": (advantages, name) for name in ESTIMATORS},
+    **{f"alone {name}": (lone_samples, name) for name in GROUPED},
+    "resampled": (resampled,),
     "kl_in_rewards": (kl_in_rewards,),
     "data_metrics": (data_metrics,),
     "vocabulary": (vocabulary,),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import nullcontext
 from typing import Any
 
@@ -54,12 +55,28 @@ class DPOTrainer(Guarded, trl.DPOTrainer):  # type: ignore[misc]
         uneven = replaced(self.accelerator, "gather", _gather_uneven)
         with replaced(self, "precompute_ref_logps", True), uneven if loses_any else nullcontext():
             result = super()._compute_loss(already_run, inputs, return_outputs)
+        if loses_any:
+            self._drop_empty_means()
         if not self.model.training:
             self._end_step()
         if good.any() or not self.model.training:
             return result
         # The ranks' backward passes must stay paired, and this one has nothing to add.
         return outputs.log_probs.sum()
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        """A batch with no good pair has no say in the mean loss."""
+        loss, *rest = super().prediction_step(*args, **kwargs)
+        mean = self.accelerator.gather(loss.reshape(1)).nanmean()
+        return (None, None, None) if mean.isnan() else (loss.where(~loss.isnan(), mean), *rest)
+
+    def _drop_empty_means(self) -> None:
+        """A mean over no pair is NaN, which would spoil that over the batches of a log."""
+        metrics = self._metrics["train" if self.model.training else "eval"]
+        for name, values in list(metrics.items()):
+            metrics[name] = [x for x in values if not math.isnan(x)]
+            if not metrics[name]:
+                del metrics[name]
 
     def _good_pairs(self, log_probs: Tensor, inputs: dict[str, Any]) -> Tensor:
         sums = {
@@ -80,4 +97,5 @@ class DPOTrainer(Guarded, trl.DPOTrainer):  # type: ignore[misc]
                     f"{self.processing_class.decode(tokens[:8])!r}; {int((~valid).any(0).sum())} "
                     f"of {len(good)} pairs in that batch are left out",
                 )
+        self._count_lost("pairs", good)
         return good

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import rlguard
@@ -18,6 +19,7 @@ from rlguard.transformers import GuardCallback
 POLICY = "log_probs"
 _LOGGED = ("/bad", "/faults", "/bad_share")
 _PATIENCE = 8
+_SKIPPED = "; the step was skipped"
 
 
 @contextmanager
@@ -70,6 +72,7 @@ class Guarded:
         self.monitor = rlguard.Monitor(**options, group=_shards.world())
         self._messages: dict[str, str] = {}  # Of this step, by source.
         self._last_messages: dict[str, str] = {}
+        self._last_message = ""
         self._dead_steps: Counter[str] = Counter()
         self._until_step_ends = ExitStack()
         self._callback = _Callback(self)
@@ -96,6 +99,10 @@ class Guarded:
         self.monitor.record(source, result.health, inputs)
         return result.valid
 
+    def _count_lost(self, units: str, good: Tensor) -> None:
+        """Where one bad value costs a whole completion or pair, a few can kill the run."""
+        self._screen(units, torch.where(good, 0, torch.nan), None)
+
     def _note(self, source: str, fault: str) -> None:
         """The first fault of each source in a step is reported when the step ends."""
         when = f"at step {self.state.global_step + 1}" if self.model.training else "in evaluation"
@@ -105,8 +112,8 @@ class Guarded:
 
     def _note_skip(self, message: str) -> None:
         """A NaN that is born in the model spoils the gradient too, and is still one fault."""
-        if POLICY in self._messages:
-            self._messages[POLICY] += "; the step was skipped"
+        if POLICY in self._messages and message.endswith(_SKIPPED):
+            self._messages[POLICY] += _SKIPPED
         else:
             self._messages["gradients"] = message
 
@@ -115,6 +122,7 @@ class Guarded:
         messages, self._messages = self._messages, {}
         self._last_messages |= messages
         for message in messages.values():
+            self._last_message = message
             warn(message)
         counters = self.monitor._step_in_silence()
         logged = {name: count for name, count in counters.items() if name.endswith(_LOGGED)}
@@ -132,7 +140,7 @@ class Guarded:
             is_dead = counters[f"rlguard/{source}/bad"] * 2 > counters[f"rlguard/{source}/kept"]
             self._dead_steps[source] = self._dead_steps[source] + 1 if is_dead else 0
             if self._dead_steps[source] >= _PATIENCE:
-                last = self._last_messages.get(source, "").removeprefix("rlguard: ")
+                last = self._last_messages.get(source, self._last_message).removeprefix("rlguard: ")
                 raise rlguard.FaultError(
                     f"rlguard: most {source} have been bad in {_PATIENCE} steps in a row, so the "
                     f"run cannot go on{last and f'. The last time, {last}'}"

@@ -37,6 +37,7 @@ _OWNERS = {
     "advantages": "the advantage",
 }
 _PLACE = "rlguard_place"  # A completion's, in its generation batch. TRL shuffles it with the rest.
+_GOOD = "rlguard_good"  # Whether all its log-probs were good when it was generated.
 _CLAMP = 20  # On a log-ratio, whose exponential TRL takes.
 
 _Scores = tuple[Tensor, Tensor, Tensor | None]
@@ -115,10 +116,13 @@ class _Online(Guarded):
                 self._note(
                     source,
                     f"{_OWNERS[source]} is {x[row, column].item()} at token {column} ({text!r}) of "
-                    f"completion {int(places[row])}; {int(lost.sum())} of {int(mask.sum())} tokens "
-                    "in that batch are left out",
+                    f"completion {int(places[row])}; {self._share(lost, mask)} in that batch "
+                    "are left out",
                 )
         return valid
+
+    def _share(self, lost: Tensor, mask: Tensor) -> str:
+        return f"{int(lost.sum())} of {int(mask.sum())} tokens"
 
     def _score(self, model: Any, inputs: dict[str, Any]) -> _Scores:
         scores: _Scores = self._get_per_token_logps_and_entropies(
@@ -197,7 +201,10 @@ class RLOOTrainer(_Online, trl.RLOOTrainer):  # type: ignore[misc]
 
     def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
         with replaced(self, "_scored", []):
-            return super()._generate_and_score_completions(inputs)
+            return super()._generate_and_score_completions(inputs) | {_GOOD: self._good_rows}
+
+    def _share(self, lost: Tensor, mask: Tensor) -> str:
+        return f"{int(lost.any(1).sum())} of {len(mask)} completions"
 
     def _get_per_token_logps_and_entropies(
         self, model: Any, input_ids: Tensor, mask: Tensor, length: int, *args: Any, **kwargs: Any
@@ -227,6 +234,7 @@ class RLOOTrainer(_Online, trl.RLOOTrainer):  # type: ignore[misc]
             read["old_log_probs"] = old
         valid = self._good_tokens(read, mask, inputs["completion_ids"], inputs.get(_PLACE))
         good = valid.eq(mask.bool()).all(1)
+        self._count_lost("completions", good & inputs.get(_GOOD, True))
         valid = valid & good[:, None]
         cleaned = inputs | {
             "completion_mask": valid.to(mask.dtype),

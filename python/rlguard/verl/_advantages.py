@@ -30,9 +30,13 @@ def _group_advantages(
     rewards: Tensor, mask: Tensor, index: Sequence[Any], **options: Any
 ) -> tuple[Tensor, Tensor]:
     """Each response's advantage at each of its tokens, and the mask without the unscored ones."""
-    result = rlguard.group_normalize(_scores(rewards), _groups(index, rewards.device), **options)
+    scores, groups = _scores(rewards), _groups(index, rewards.device)
+    result = rlguard.group_normalize(scores, groups, **options)
+    # To verl, the only sample of a prompt has a baseline of 0 and a deviation of 1.
+    alone = scores / (1 + options["eps"]) if options["scale"] else scores
+    advantages = alone.where(groups.bincount()[groups] == 1, result.value)
     valid = mask.ne(0) & result.valid[:, None]
-    return torch.where(valid, result.value[:, None], 0), valid
+    return torch.where(valid, advantages[:, None], 0), valid
 
 
 def _grpo(
@@ -152,6 +156,16 @@ def on_good_responses(
         for part in theirs(*given.args, **given.kwargs)
     )
     return advantages, returns
+
+
+def resampled(theirs: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
+    """PF-PPO draws by score, and must not draw a response that has none."""
+    good = data.batch["token_level_scores"].isfinite().all(-1).cpu()
+    if good.all() or not good.any():
+        return theirs(data, *args, **kwargs) if good.any() else data
+    rows, scored = torch.arange(len(good)), good.nonzero()[:, 0]
+    rows[~good] = scored[torch.randint(len(scored), (len(good) - len(scored),))]
+    return theirs(data.select_idxs(rows), *args, **kwargs)
 
 
 def whiten(_: Any, values: Tensor, mask: Tensor, shift_mean: bool = True) -> Tensor:

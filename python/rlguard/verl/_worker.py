@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -40,7 +41,8 @@ def _guard_for(engine: Any) -> rlguard.Guard | None:
     return None
 
 
-def train_batch(theirs: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+@contextmanager
+def _guarding(engine: Any) -> Iterator[rlguard.Guard | None]:
     guard, plain_step = _guard_for(engine), engine.optimizer_step
 
     def judged_step() -> Any:
@@ -52,9 +54,19 @@ def train_batch(theirs: Callable[..., Any], engine: Any, *args: Any, **kwargs: A
     if guard is not None:
         engine.optimizer_step = judged_step
     try:
-        outputs = theirs(engine, *args, **kwargs)
+        yield guard
     finally:
         vars(engine).pop("optimizer_step", None)
+
+
+def lone_step(theirs: Callable[..., Any], worker: Any, *args: Any, **kwargs: Any) -> Any:
+    with _guarding(worker.engine):
+        return theirs(worker, *args, **kwargs)
+
+
+def train_batch(theirs: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    with _guarding(engine) as guard:
+        outputs = theirs(engine, *args, **kwargs)
     counts = take_counts()
     if guard is not None:
         counts["rlguard/skipped_step"] = guard.metrics()["rlguard/skipped_step"]

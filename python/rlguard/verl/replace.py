@@ -42,6 +42,7 @@ _REPLACEMENTS: dict[str, dict[str, tuple[str, Callable[..., Any]]]] = {
             "vpreds returns values response_mask cliprange_value loss_agg_mode",
             _losses.value_loss,
         ),
+        "compute_pf_ppo_reweight_data": ("data", _advantages.resampled),
         # verl calls these without asking its registries.
         "compute_policy_loss_vanilla": (
             f"old_log_prob {_POLICY}",
@@ -62,6 +63,9 @@ _REPLACEMENTS: dict[str, dict[str, tuple[str, Callable[..., Any]]]] = {
     },
     "trainer.ppo.metric_utils": {"compute_data_metrics": ("batch", _logs.data_metrics)},
     "workers.engine.base": {"BaseEngine.train_batch": ("self data", _worker.train_batch)},
+    "workers.engine_workers_tinker": {
+        "TinkerTrainingWorker.optimizer_step": ("self", _worker.lone_step)
+    },
 }
 
 require(
@@ -83,5 +87,5 @@ for _registry, _own, _screened in (
     (core_algos.ADV_ESTIMATOR_REGISTRY, _advantages.ESTIMATORS, _advantages.on_good_responses),
 ):
     for _name, _theirs in _registry.items():
-        if not _name.startswith("rlguard_") and _name != "bypass_mode":
+        if getattr(_theirs, "__module__", "").startswith("verl.") and _name != "bypass_mode":
             _registry[_name] = _own.get(_name) or partial(_screened, _theirs)

@@ -126,6 +126,15 @@ TEST_F(GuardedLoop, StopsOnANonfiniteWeight) {
   EXPECT_TRUE(contains(message_of<FaultError>([&] { step(0); }), "bias[3] is nan"));
 }
 
+TEST(Guard, RestoresRunningStatisticsThatASkippedStepSpoiled) {
+  torch::nn::BatchNorm1d model(4);
+  torch::optim::SGD optimizer(model->parameters(), 0.1);
+  Guard guard(model, optimizer, {.reporter = [](const std::string&) {}});
+  model(at::full({3, 4}, kNan)).square().sum().backward();
+  EXPECT_FALSE(guard.step());
+  EXPECT_TRUE(same_bits(model->running_var, at::ones({4})));
+}
+
 TEST(Monitor, ReportsRaisesAndResumesFromAnArchive) {
   std::vector<std::string> reports;
   Monitor saved(
