@@ -75,12 +75,17 @@ def tensor(
     per_token_or_row: str = "",
     logits: bool = False,
     absent: float | None = None,
+    or_else: str = "",
     default: object = REQUIRED,
     grad: bool = False,
     written: str = "",
     doc: str = "",
 ) -> Argument:
-    """With `absent` it may be None, which reads as that number. `written` is an alias's letter."""
+    """It may be None with `absent` or `or_else`, and then reads as that number or argument.
+
+    `written` is an alias's letter.
+    """
+    absent = 0 if or_else else absent
     given = "" if absent is None else f", {absent}"
     checked = f'tensor("{name}", Kinds::k{kinds}, {name}{given})'
     if like:
@@ -89,6 +94,8 @@ def tensor(
         checked = f"per_token_or_row({checked}, this->{per_token_or_row})"
     if logits:
         checked = f"as_logits({checked})"
+    if or_else:
+        checked = f"{name} && {name}->defined() ? {checked} : this->{or_else}"
     schema = f"Tensor({written}!)" if written else "Tensor" if absent is None else "Tensor?"
     argument = plain(
         name, schema, "at::Tensor", "Tensor", default, member="Input", checked=checked, doc=doc

@@ -60,5 +60,6 @@ SAMPLED = Result(
         Field("log_prob", "After the filters; 0 in a greedy row, and NaN in an invalid one."),
         VALID,
         HEALTH,
+        Field("support", "Bool: the tokens that the filters kept, if asked for.", "optional"),
     ],
 )

@@ -67,7 +67,7 @@ def results_header(results: Iterable[Result]) -> str:
 def _signature(op: Operator, *, defaults: bool) -> str:
     def declared(argument: Argument) -> str:
         kind = argument.cpp.type
-        text = f"{kind if kind == 'double' else f'const {kind}&'} {argument.name}"
+        text = f"{kind if kind in ('double', 'int64_t') else f'const {kind}&'} {argument.name}"
         shown = defaults and argument.default is not REQUIRED
         return f"{text} = {_literal(argument.default)}" if shown else text
 
@@ -77,9 +77,10 @@ def _signature(op: Operator, *, defaults: bool) -> str:
 
 
 def public_header(family: Family) -> str:
-    parts = []
+    parts, structs = [], {"GuardOptions"}
     for op in (op for op in family.operators if op.is_public):
-        if op.options_struct != "GuardOptions":
+        if op.options_struct not in structs:
+            structs.add(op.options_struct)
             members = [
                 (f"{o.cpp.type} {o.name} = {_literal(o.default)}", o.doc) for o in op.options
             ]
@@ -129,12 +130,13 @@ def calls_header(family: Family) -> str:
         )
         members = "".join(f"{a.member}\n" for a in op.arguments if a.member)
         kernels = ["forward", *["backward"] * op.has_gradient]
-        kernels += ["differentiable_backward"] * op.twice
+        twice = f"Tensors differentiable_backward(const {call}& call, UnitGradients unit);\n"
         parts.append(
             f"struct {call} : {op.base} {{\n"
             f"static constexpr Operator kOperator{{{_description(op)}}};\n"
             f"{enums}\n{members}\nvoid read({_parameters(op)});\n}};\n"
             + "".join(f"Tensors {kernel}(const {call}& call);\n" for kernel in kernels)
+            + twice * op.twice
         )
         if not op.is_public:
             parts.append(

@@ -160,12 +160,13 @@ def _temperature(value: float, dtype: torch.dtype = torch.float32) -> Pair:
     return _alone(replace(batch, temperature=value))
 
 
-_MASKED = ("tokens", "logits")
+_LOGITS = ("logits", "untempered logits")
+_MASKED = ("tokens", *_LOGITS)
 HAZARDS = [
     Hazard(
         "none",
         "clean",
-        ("tokens", "scores", "logits", "episodes", "gradients", "reference"),
+        (*_MASKED, "scores", "episodes", "gradients", "reference"),
         lambda: _alone(Batch.draw()),
     ),
     Hazard("NaN padding", "bad padding", _MASKED, lambda: _padding(math.nan)),
@@ -215,7 +216,7 @@ HAZARDS = [
     ),
     Hazard("12 in float16", "log-ratios", ("ratios",), lambda: _huge_log_ratio(torch.float16, 12)),
     Hazard("log-ratios of 1e-5", "log-ratios", ("ratios",), _tiny_log_ratios),
-    Hazard("banned tokens", "banned tokens", ("logits",), _banned),
+    Hazard("banned tokens", "banned tokens", _LOGITS, _banned),
     Hazard("T = 1e-6", "temperatures", ("logits",), lambda: _temperature(1e-6)),
     Hazard("T = 1e4", "temperatures", ("logits",), lambda: _temperature(1e4)),
     Hazard(

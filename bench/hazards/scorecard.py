@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 import rlguard
+from bench.hazards import further_contestants
 from bench.hazards.cases import HAZARDS, Batch, Hazard
 from bench.hazards.contestants import CONTESTS, SIDES, Contest, Formula
 from bench.markdown_table import table
@@ -69,7 +70,7 @@ def judge(contest: Contest, hazard: Hazard, side: str) -> str:
 def play(sides: tuple[str, ...] = SIDES) -> list[Cell]:
     return [
         Cell(contest.name, hazard, side, judge(contest, hazard, side))
-        for contest in CONTESTS
+        for contest in (*CONTESTS, *further_contestants.CONTESTS)
         for hazard in HAZARDS
         for side in sides
         if side in contest.sides and set(hazard.applies_to) & set(contest.reads)

@@ -45,6 +45,7 @@ def loss(
             reduce=lambda x, reduction: x,
         ),
         get_off_policy_mask=GRPOTrainer.get_off_policy_mask,
+        get_gamma_weights=GRPOTrainer.get_gamma_weights,
         _get_per_token_logps_and_entropies=lambda *_, **__: (log_probs, log_probs.detach(), None),
         _entropy_bonus_enabled=False,
         _metrics={"train": defaultdict(list)},

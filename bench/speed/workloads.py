@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from bench.speed import classic, objectives, vocabulary
 from bench.speed import operations as ops
 from bench.speed import smaller_operations as small
-from bench.speed import vocabulary
 from bench.speed.data import Layout
 from bench.speed.grpo_step import GRPO_STEP
 from bench.speed.operations import Operation
@@ -99,6 +99,23 @@ WORKLOADS += [
     for name, each in {each.operation.name: each for each in WORKLOADS}.items()
     if each.operation not in (small.SCAN, small.LINEAR_LOG_PROBS)  # Their shapes are a model's.
     for shape in ((1, 64) if "top-k" in name else (8, 8), (32, 64))
+]
+
+FURTHER = [
+    *((operation, TOKENS) for operation in (*objectives.ON_TOKENS, *classic.STATISTICS)),
+    *((operation, LOGITS) for operation in objectives.ON_LOGITS),
+    *((operation, Layout((2**16, 17))) for operation in classic.GAUSSIANS),
+    (objectives.WEIGHTED_BASELINE, Layout((512, 8))),
+    (classic.N_STEP, Layout((4096, 128))),
+    (classic.RETRACE, Layout((4096, 32))),
+    (classic.TWO_HOT, Layout((64, 64))),
+    (classic.PROJECTION, Layout((512, 51))),
+]
+WORKLOADS += [
+    Workload(
+        replace(operation, name=f"further: {operation.name}"), layout, speedup_over_compile=1.5
+    )
+    for operation, layout in FURTHER
 ]
 
 

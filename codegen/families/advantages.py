@@ -1,4 +1,4 @@
-"""Advantages by a backward recursion along `dim`. None has a gradient.
+"""Advantages and value targets, most by a backward recursion along `dim`. None has a gradient.
 
 A masked step is passed over: its reward is dropped, and nothing is discounted across it. By default
 a bad value drops its episode.
@@ -10,14 +10,16 @@ from codegen.arguments import (
     OFFSETS,
     POLICY,
     SHARE,
+    Range,
     dim,
+    integer,
     number,
     positive,
     tensor,
     tensor_or_constant,
 )
-from codegen.model import Argument, Operator
-from codegen.results import ADVANTAGES
+from codegen.model import REQUIRED, Argument, Operator
+from codegen.results import ADVANTAGES, GUARDED
 
 
 def per_step(name: str, doc: str) -> Argument:
@@ -43,12 +45,18 @@ ROWS = [
     dim("rewards", -1, "0 for time-major data."),
 ]
 
+STEPS = integer("steps", None, "Looks only so far ahead: `returns` is then a TD or n-step target.")
+LOG_PROBS = [tensor("log_probs", like="rewards"), tensor("behavior_log_probs", like="rewards")]
+CLAMP = number("clamp", 20.0, positive(20))
+ATOM = Range(-1e18, 1e18)
+ENDS = [number("low", REQUIRED, ATOM), number("high", REQUIRED, ATOM)]
+
 OPERATORS = [
     Operator(
         "gae",
         "Generalised advantage estimation, not whitened; `returns` is `value + values`.",
         [REWARDS, VALUES, MASK],
-        [GAMMA, LAM, *EPISODES, *ROWS, POLICY, OFFSETS],
+        [GAMMA, LAM, *EPISODES, *ROWS, POLICY, OFFSETS, STEPS],
         "GaeOptions",
         ADVANTAGES,
     ),
@@ -63,13 +71,7 @@ OPERATORS = [
     Operator(
         "vtrace",
         "V-trace: `value` is the policy-gradient advantage, and `returns` the value target.",
-        [
-            REWARDS,
-            VALUES,
-            tensor("log_probs", like="rewards"),
-            tensor("behavior_log_probs", like="rewards"),
-            MASK,
-        ],
+        [REWARDS, VALUES, *LOG_PROBS, MASK],
         [
             GAMMA,
             LAM,
@@ -78,11 +80,52 @@ OPERATORS = [
             number("rho_pg_bar", 1.0, NON_NEGATIVE, "Caps it in the advantage."),
             *EPISODES,
             *ROWS,
-            number("clamp", 20.0, positive(20)),
+            CLAMP,
             POLICY,
             OFFSETS,
         ],
         "VtraceOptions",
         ADVANTAGES,
+    ),
+    Operator(
+        "retrace",
+        """Retrace: `returns` is the target for `q_values`, and `value` its lead over them.
+
+        `next_values` is the policy's expected Q in the state after each step.""",
+        [
+            REWARDS,
+            tensor("q_values", "Numeric", like="rewards"),
+            *LOG_PROBS,
+            tensor("next_values", "Numeric", like="rewards"),
+            MASK,
+        ],
+        [GAMMA, LAM, *EPISODES[:2], ROWS[1], CLAMP, POLICY, OFFSETS],
+        "RetraceOptions",
+        ADVANTAGES,
+    ),
+    Operator(
+        "two_hot",
+        """Splits each value between its two neighbours among `atoms` evenly spaced ones from
+        `low` to `high`, along a new last dimension. A skipped value gets all 0.""",
+        [tensor("x", "Numeric"), *ENDS, integer("atoms", REQUIRED), MASK],
+        [POLICY],
+        result=GUARDED,
+    ),
+    Operator(
+        "categorical_projection",
+        """C51's target: the distribution of `rewards + discounts * z`, where z has `probs` on
+        evenly spaced atoms from `low` to `high`, on those same atoms.
+
+        `rewards`, `discounts`, the mask and `valid` have a value for each row of `probs`. A row
+        with a bad value is all 0.""",
+        [
+            tensor("probs"),
+            tensor("rewards", "Numeric"),
+            tensor_or_constant("discounts", "probs", "Numeric", required=True),
+            *ENDS,
+            MASK,
+        ],
+        [POLICY],
+        result=GUARDED,
     ),
 ]

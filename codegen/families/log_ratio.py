@@ -12,5 +12,6 @@ OPERATORS = [
         [bound("clamp", 20.0, positive()), POLICY, OFFSETS],
         "LogRatioOptions",
         GUARDED,
+        twice=True,
     )
 ]

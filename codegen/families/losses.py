@@ -19,6 +19,7 @@ from codegen.arguments import (
     flag,
     integer,
     number,
+    pair,
     plain,
     positive,
     setting,
@@ -42,31 +43,39 @@ def loss(
     *,
     struct: str,
     later_options: Sequence[Argument] = (),
+    last_options: Sequence[Argument] = (),
     metrics: Sequence[str] = (),
     objective: tuple[str, str] | None = None,
+    twice: bool = False,
 ) -> Operator:
     """An `objective` takes the inputs in their order, and the options as its Params."""
     return Operator(
         name,
         doc,
         [*inputs, MASK],
-        [*options, *REDUCTION, *later_options, POLICY, OFFSETS],
+        [*options, *REDUCTION, *later_options, POLICY, OFFSETS, *last_options],
         struct,
         LOSS,
         [Metric(metric) for metric in metrics],
         saved=["health", "divisor", "row_counts", "row_factors"],
         base="LossCall",
         objective=objective,
+        twice=twice,
     )
 
 
 TAU = Range(0.001, 50)
+BETA = Range(1e-6, 1e6)
+POLICY_KINDS = [
+    *["ppo", "gspo", "cispo", "sapo", "gmpo", "reinforce"],
+    *["dppo_tv", "dppo_kl", "dro", "clip_cov", "kl_cov", "vespo"],
+]
 KL_KINDS = ["k1", "abs", "k2", "k3", "kl", "mse", "low_var_kl"]
 
 OPERATORS = [
     loss(
         "policy_loss",
-        """A policy-gradient loss: PPO, GSPO, CISPO, SAPO, GMPO or REINFORCE.
+        """A policy-gradient loss: PPO, or another `kind`.
 
         With no `old_log_probs` it is on-policy. `advantages` and `weights` hold a value per token
         or per row. The reduction is by default "seq_mean_token_mean" for GSPO, SAPO and GMPO, and
@@ -77,14 +86,14 @@ OPERATORS = [
             tensor("advantages", "Numeric", per_token_or_row="log_probs"),
         ],
         [
-            choice("kind", "ppo", ["ppo", "gspo", "cispo", "sapo", "gmpo", "reinforce"]),
+            choice("kind", "ppo", POLICY_KINDS, ", ".join(f'"{k}"' for k in POLICY_KINDS) + "."),
             number("clip_low", 0.2, NON_NEGATIVE),
             number("clip_high", 0.2, NON_NEGATIVE),
             bound(
                 "dual_clip",
                 None,
                 Range(1, excludes_low=True),
-                "Caps the ratio where the advantage is < 0.",
+                "Caps the ratio where the advantage is < 0. DPPO caps all, by default at 20.",
             ),
             tensor("weights", "Numeric", per_token_or_row="log_probs", absent=1, default=None),
         ],
@@ -94,7 +103,17 @@ OPERATORS = [
             number("tau_pos", 1.0, TAU, "SAPO's temperature where the advantage is > 0."),
             number("tau_neg", 1.05, TAU, "SAPO's temperature elsewhere."),
         ],
+        last_options=[
+            number("beta", 0.1, BETA, "The weight of the penalty in DRO and KL-cov."),
+            number("cov_share", 2e-4, positive(1), "Of the tokens, for clip-cov and KL-cov."),
+            pair(
+                "cov_band", "float", "The covariances that clip-cov drops from; by default 1 to 5."
+            ),
+            pair("vespo_k", "float", "Where the advantage is > 0, and elsewhere; by default 2, 3."),
+            pair("vespo_lambda", "float", "Likewise; by default 3, 2."),
+        ],
         metrics=["pg_clipfrac", "pg_clipfrac_lower", "ppo_kl"],
+        twice=True,
     ),
     loss(
         "kl_estimate",
@@ -112,25 +131,61 @@ OPERATORS = [
         ],
         struct="KlOptions",
         later_options=[number("clamp", 20.0, positive(80), "On k3's log-ratio.")],
+        twice=True,
     ),
     loss(
         "value_loss",
-        "Half the larger squared error of the value and the clipped value.",
+        """Half the larger squared error of the value and the clipped value.
+
+        With no `old_values`, nothing is clipped.""",
         [
             tensor("values", grad=True),
-            tensor("old_values", like="values"),
+            tensor("old_values", like="values", or_else="values"),
             tensor("returns", "Numeric", like="values"),
         ],
         [bound("clip", 0.5, NON_NEGATIVE)],
         struct="ValueLossOptions",
+        last_options=[bound("huber", None, BETA, "Beyond this error, the loss grows linearly.")],
         metrics=["vf_clipfrac"],
         objective=("losses/penalties.h", "math::ClippedValueLoss"),
+        twice=True,
     ),
     loss(
         "aggregate",
         "Reduces a per-token loss of your own.",
         [tensor("x", "Numeric", grad=True)],
         struct="AggregateOptions",
+        twice=True,
+    ),
+    Operator(
+        "preference_loss",
+        """The mean loss of pairs of responses, from the log-probs of their tokens.
+
+        The chosen rows come first, and then their rejected rows. A pair with an empty side is left
+        out. "simpo" and "orpo" take no `ref_log_probs`, and the other kinds need them.""",
+        [
+            tensor("log_probs", grad=True),
+            tensor("ref_log_probs", like="log_probs", absent=0, grad=True),
+            MASK,
+        ],
+        [
+            choice(
+                "kind",
+                "dpo",
+                ["dpo", "ipo", "hinge", "simpo", "orpo"],
+                '"dpo", "ipo", "hinge", "simpo" or "orpo".',
+            ),
+            number("beta", 0.1, BETA),
+            number("label_smoothing", 0.0, Range(0, 0.5), 'For "dpo" and "simpo".'),
+            number("margin", 0.5, Range(0, 1e6), "SimPO's gamma."),
+            POLICY,
+            OFFSETS,
+        ],
+        "PreferenceLossOptions",
+        LOSS,
+        [Metric(f"rewards/{name}") for name in ("chosen", "rejected", "accuracies", "margins")],
+        saved=["health", "pairs", "slopes"],
+        twice=True,
     ),
     replace(
         loss(

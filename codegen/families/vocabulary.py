@@ -4,6 +4,8 @@
 entry for each row.
 """
 
+from dataclasses import replace
+
 from codegen.arguments import (
     GENERATOR,
     LARGEST,
@@ -11,15 +13,18 @@ from codegen.arguments import (
     POLICY,
     SHARE,
     Range,
+    bound,
     flag,
     group,
     integer,
+    number,
     pair,
+    plain,
     positive,
     setting,
     tensor,
 )
-from codegen.model import Operator
+from codegen.model import Argument, Operator
 from codegen.results import GUARDED, SAMPLED, TOKEN_LOG_PROBS
 
 TOKENS = [tensor("tokens", "Integer"), MASK]
@@ -28,9 +33,25 @@ SCORING = [
     integer("ignore_index", -100, "Masks out its row."),
     flag("entropy", True),
 ]
+SUPPORT = [
+    replace(
+        plain("support", "Tensor?", "at::Tensor", "Tensor", None),
+        doc="The only tokens that count: ids `[..., K]` padded with -1, or bool like the logits.",
+    ),
+    replace(
+        plain("support_offsets", "Tensor?", "at::Tensor", "Tensor", None),
+        doc="With flat ids: where each row's begin, and where the last ends. Read on the host.",
+    ),
+]
+FACTOR = Range(1e-6, 1e6)
+ADJUSTMENTS = [
+    *SUPPORT,
+    bound("softcap", None, FACTOR, "Each logit x becomes `softcap * tanh(x / softcap)`."),
+    number("logit_scale", 1.0, FACTOR, "A factor, before the cap and the temperature."),
+]
 
 
-def divergence(name: str, doc: str) -> Operator:
+def divergence(name: str, doc: str, struct: str, *options: Argument) -> Operator:
     return Operator(
         name,
         f"{doc} for each row. Differentiable in both, any number of times.",
@@ -39,8 +60,9 @@ def divergence(name: str, doc: str) -> Operator:
             tensor("q_logits", like="p_logits", grad=True),
             MASK,
         ],
-        [POLICY],
-        result=GUARDED,
+        [POLICY, *options],
+        struct,
+        GUARDED,
         saved=["normalizers", "halves"],
         twice=True,
     )
@@ -63,11 +85,13 @@ OPERATORS = [
                 "int",
                 "This rank's first token and the vocabulary's size. By default parts are equal.",
             ),
+            *ADJUSTMENTS,
         ],
         "TokenLogProbsOptions",
         TOKEN_LOG_PROBS,
         differentiable=["value", "entropy"],
         saved=["state"],
+        twice=True,
     ),
     Operator(
         "linear_token_log_probs",
@@ -78,14 +102,37 @@ OPERATORS = [
             *SCORING,
             integer("chunk_size", None, "The rows at a time; by default, 2^26 logits' worth."),
             POLICY,
+            *ADJUSTMENTS,
         ],
         "LinearTokenLogProbsOptions",
         TOKEN_LOG_PROBS,
         differentiable=["value", "entropy"],
         saved=["state"],
+        twice=True,
     ),
-    divergence("categorical_kl", "KL(p || q)"),
-    divergence("categorical_js", "The Jensen-Shannon divergence"),
+    divergence("categorical_kl", "KL(p || q)", "GuardOptions"),
+    divergence(
+        "categorical_js",
+        "The Jensen-Shannon divergence",
+        "JsOptions",
+        number("beta", 0.5, Range(0.001, 0.999), "The weight of p, in the mixture and the sum."),
+    ),
+    Operator(
+        "top_k_kl",
+        """The terms of KL(teacher || student) at the teacher's listed tokens, summed for each row.
+
+        Both of the teacher's tensors are `[..., K]`, and a token of -1 is padding. Differentiable
+        in the student's `logits`.""",
+        [
+            tensor("logits", logits=True, grad=True),
+            tensor("teacher_tokens", "Integer"),
+            tensor("teacher_log_probs", like="teacher_tokens"),
+            MASK,
+        ],
+        [POLICY],
+        result=GUARDED,
+        saved=["state"],
+    ),
     Operator(
         "sample",
         """Draws a token from each row.
@@ -112,6 +159,8 @@ OPERATORS = [
             GENERATOR,
             integer("fallback_token", 0, "For a row that is not valid."),
             POLICY,
+            *SUPPORT,
+            flag("return_support", False),
         ],
         "SampleOptions",
         SAMPLED,

@@ -10,10 +10,12 @@
 namespace rlguard {
 
 struct PolicyLossOptions {
+  /// "ppo", "gspo", "cispo", "sapo", "gmpo", "reinforce", "dppo_tv", "dppo_kl", "dro", "clip_cov",
+  /// "kl_cov", "vespo".
   std::string kind = "ppo";
   double clip_low = 0.2;
   double clip_high = 0.2;
-  /// Caps the ratio where the advantage is < 0.
+  /// Caps the ratio where the advantage is < 0. DPPO caps all, by default at 20.
   std::optional<double> dual_clip = {};
   std::optional<at::Tensor> weights = {};
   std::optional<std::string> reduction = {};
@@ -26,9 +28,19 @@ struct PolicyLossOptions {
   double tau_neg = 1.05;
   std::string on_nonfinite = "guard";
   Offsets offsets = {};
+  /// The weight of the penalty in DRO and KL-cov.
+  double beta = 0.1;
+  /// Of the tokens, for clip-cov and KL-cov.
+  double cov_share = 0.0002;
+  /// The covariances that clip-cov drops from; by default 1 to 5.
+  std::optional<std::pair<double, double>> cov_band = {};
+  /// Where the advantage is > 0, and elsewhere; by default 2, 3.
+  std::optional<std::pair<double, double>> vespo_k = {};
+  /// Likewise; by default 3, 2.
+  std::optional<std::pair<double, double>> vespo_lambda = {};
 };
 
-/// A policy-gradient loss: PPO, GSPO, CISPO, SAPO, GMPO or REINFORCE.
+/// A policy-gradient loss: PPO, or another `kind`.
 ///
 /// With no `old_log_probs` it is on-policy. `advantages` and `weights` hold a value per token
 /// or per row. The reduction is by default "seq_mean_token_mean" for GSPO, SAPO and GMPO, and
@@ -63,10 +75,14 @@ struct ValueLossOptions {
   NumberOrTensor denominator = {};
   std::string on_nonfinite = "guard";
   Offsets offsets = {};
+  /// Beyond this error, the loss grows linearly.
+  std::optional<double> huber = {};
 };
 
 /// Half the larger squared error of the value and the clipped value.
-RLGUARD_API Loss value_loss(const at::Tensor& values, const at::Tensor& old_values,
+///
+/// With no `old_values`, nothing is clipped.
+RLGUARD_API Loss value_loss(const at::Tensor& values, const std::optional<at::Tensor>& old_values,
                             const at::Tensor& returns, const Mask& mask = {},
                             const ValueLossOptions& options = {});
 
@@ -80,5 +96,25 @@ struct AggregateOptions {
 /// Reduces a per-token loss of your own.
 RLGUARD_API Loss aggregate(const at::Tensor& x, const Mask& mask = {},
                            const AggregateOptions& options = {});
+
+struct PreferenceLossOptions {
+  /// "dpo", "ipo", "hinge", "simpo" or "orpo".
+  std::string kind = "dpo";
+  double beta = 0.1;
+  /// For "dpo" and "simpo".
+  double label_smoothing = 0.0;
+  /// SimPO's gamma.
+  double margin = 0.5;
+  std::string on_nonfinite = "guard";
+  Offsets offsets = {};
+};
+
+/// The mean loss of pairs of responses, from the log-probs of their tokens.
+///
+/// The chosen rows come first, and then their rejected rows. A pair with an empty side is left
+/// out. "simpo" and "orpo" take no `ref_log_probs`, and the other kinds need them.
+RLGUARD_API Loss preference_loss(const at::Tensor& log_probs,
+                                 const std::optional<at::Tensor>& ref_log_probs,
+                                 const Mask& mask = {}, const PreferenceLossOptions& options = {});
 
 }  // namespace rlguard

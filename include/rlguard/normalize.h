@@ -42,12 +42,14 @@ RLGUARD_API Guarded whiten(const at::Tensor& x, const Mask& mask = {},
                            const WhitenOptions& options = {});
 
 struct GroupNormalizeOptions {
-  /// RLOO has "leave_one_out".
+  /// RLOO has "leave_one_out". With "runner_up", for pass@k, only the best is not 0.
   std::string baseline = "mean";
   /// If false, there is no division.
   bool scale = true;
   double eps = 1e-06;
   std::string on_nonfinite = "guard";
+  /// Of each score in the mean, such as its response's length.
+  std::optional<at::Tensor> weights = {};
 };
 
 /// GRPO advantages: `(score - baseline) / (sample std + eps)` in each group. No gradient.

@@ -95,6 +95,8 @@ struct Sampled {
   /// Bool: the positions that were used.
   at::Tensor valid;
   Health health;
+  /// Bool: the tokens that the filters kept, if asked for.
+  at::Tensor support;
 };
 
 }  // namespace rlguard

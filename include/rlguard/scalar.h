@@ -36,10 +36,17 @@ using KlKind = math::Kl::Kind;  ///< kK1, kAbs, kK2 or kK3.
 namespace detail {
 
 template <class Forward, class Backward, class T, class... Inputs>
-RLGUARD_INLINE Result<T> mapped(const typename Forward::Params& params, Inputs... inputs) {
+RLGUARD_INLINE Result<T> mapped(const typename Forward::Params& params,
+                                const typename Backward::Params& of_slope, Inputs... inputs) {
   const math::Single<Forward, T> forward(params, {}, inputs...);
   if (!forward.valid) return {forward.value, 0, false};
-  return {forward.value, math::Single<Backward, T>(params, {}, inputs..., T(1)).value, true};
+  return {forward.value, math::Single<Backward, T>(of_slope, {}, inputs..., T(1)).value, true};
+}
+
+template <class D, class T>
+RLGUARD_INLINE Result<T> density(T x, T loc, T scale) {
+  return mapped<math::Density<D>, math::DensityGradient<D>, T>({}, {math::kLargest<T>}, x, loc,
+                                                               scale);
 }
 
 template <class Objective, class T, class... Inputs>
@@ -60,7 +67,7 @@ RLGUARD_INLINE math::PolicyObjective::Params policy(const PolicyOptions& o) {
 
 template <std::floating_point T>
 RLGUARD_INLINE Result<T> log_ratio(T log_p, T log_q, double clamp = 20) {
-  return detail::mapped<math::LogRatio, math::LogRatioGradient, T>({clamp}, log_p, log_q);
+  return detail::mapped<math::LogRatio, math::LogRatioGradient, T>({clamp}, {clamp}, log_p, log_q);
 }
 
 template <std::floating_point T>
@@ -92,18 +99,22 @@ RLGUARD_INLINE Result<T> kl_estimate(T log_prob, T ref_log_prob, KlKind kind = K
 
 template <std::floating_point T>
 RLGUARD_INLINE Result<T> value_loss(T value, T old_value, T target, double clip = 0.5) {
-  return detail::loss<math::ClippedValueLoss, T>({clip}, value, old_value, target);
+  return detail::loss<math::ClippedValueLoss, T>({clip, math::kInfinity}, value, old_value, target);
 }
 
 template <std::floating_point T>
 RLGUARD_INLINE Result<T> log1mexp(T x) {
-  return detail::mapped<math::Log1mexp<false>, math::Log1mexp<true>, T>({}, x);
+  return detail::mapped<math::Log1mexp<false>, math::Log1mexp<true>, T>({}, {}, x);
+}
+
+template <std::floating_point T>
+RLGUARD_INLINE Result<T> normal_log_prob(T x, T loc, T log_scale) {
+  return detail::density<math::Normal>(x, loc, log_scale);
 }
 
 template <std::floating_point T>
 RLGUARD_INLINE Result<T> tanh_normal_log_prob(T u, T loc, T scale) {
-  return detail::mapped<math::TanhNormal<false>, math::TanhNormal<true>, T>({math::kLargest<T>}, u,
-                                                                            loc, scale);
+  return detail::density<math::TanhNormal>(u, loc, scale);
 }
 
 }  // namespace rlguard::scalar

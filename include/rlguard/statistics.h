@@ -33,6 +33,59 @@ struct MeanOptions {
 RLGUARD_API Reduced masked_mean(const at::Tensor& x, const Mask& mask = {},
                                 const MeanOptions& options = {});
 
+struct LogSumExpOptions {
+  /// By default, over all positions.
+  std::optional<int64_t> dim = {};
+  std::string on_nonfinite = "guard";
+  Offsets offsets = {};
+  /// Over the positions of all its ranks.
+  Group group = {};
+};
+
+/// The log of the sum of `exp(x)` over the used positions, or 0 if none is kept.
+RLGUARD_API Reduced masked_logsumexp(const at::Tensor& x, const Mask& mask = {},
+                                     const LogSumExpOptions& options = {});
+
+struct QuantileOptions {
+  /// By default, over all positions.
+  std::optional<int64_t> dim = {};
+  std::string on_nonfinite = "guard";
+  Offsets offsets = {};
+  /// Over the positions of all its ranks.
+  Group group = {};
+};
+
+/// `torch.quantile` of the used positions, at any size and with no sort. Differentiable.
+///
+/// `q` is a number from 0 to 1, or a tensor of them, which is read on the host. If that has a
+/// dimension, it becomes the result's first.
+RLGUARD_API Reduced masked_quantile(const at::Tensor& x, const NumberOrTensor& q,
+                                    const Mask& mask = {}, const QuantileOptions& options = {});
+
+struct HistogramOptions {
+  std::string on_nonfinite = "guard";
+  /// Over the positions of all its ranks.
+  Group group = {};
+};
+
+/// int64 counts of the used values: below the first of the rising `edges`, from each edge
+/// up to the next, and from the last on. Histograms with the same edges merge by `+`.
+///
+/// `edges` is read on the host.
+RLGUARD_API Reduced masked_histogram(const at::Tensor& x, const at::Tensor& edges,
+                                     const Mask& mask = {}, const HistogramOptions& options = {});
+
+struct ExplainedVarianceOptions {
+  std::string on_nonfinite = "guard";
+  /// Over the positions of all its ranks.
+  Group group = {};
+};
+
+/// `1 - var(targets - predictions) / var(targets)`; 0 if the targets are constant.
+RLGUARD_API Reduced explained_variance(const at::Tensor& predictions, const at::Tensor& targets,
+                                       const Mask& mask = {},
+                                       const ExplainedVarianceOptions& options = {});
+
 struct PearsonOptions {
   std::string on_nonfinite = "guard";
   /// Over the positions of all its ranks.

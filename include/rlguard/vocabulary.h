@@ -22,6 +22,14 @@ struct TokenLogProbsOptions {
   Group group = {};
   /// This rank's first token and the vocabulary's size. By default parts are equal.
   std::optional<std::pair<int64_t, int64_t>> shard = {};
+  /// The only tokens that count: ids `[..., K]` padded with -1, or bool like the logits.
+  std::optional<at::Tensor> support = {};
+  /// With flat ids: where each row's begin, and where the last ends. Read on the host.
+  std::optional<at::Tensor> support_offsets = {};
+  /// Each logit x becomes `softcap * tanh(x / softcap)`.
+  std::optional<double> softcap = {};
+  /// A factor, before the cap and the temperature.
+  double logit_scale = 1.0;
 };
 
 /// The log-prob of each row's token, and the row's entropy, from one read of the logits.
@@ -41,6 +49,14 @@ struct LinearTokenLogProbsOptions {
   /// The rows at a time; by default, 2^26 logits' worth.
   std::optional<int64_t> chunk_size = {};
   std::string on_nonfinite = "guard";
+  /// The only tokens that count: ids `[..., K]` padded with -1, or bool like the logits.
+  std::optional<at::Tensor> support = {};
+  /// With flat ids: where each row's begin, and where the last ends. Read on the host.
+  std::optional<at::Tensor> support_offsets = {};
+  /// Each logit x becomes `softcap * tanh(x / softcap)`.
+  std::optional<double> softcap = {};
+  /// A factor, before the cap and the temperature.
+  double logit_scale = 1.0;
 };
 
 /// `token_log_probs` of `hidden @ weight.T + bias`, which never exists all at once.
@@ -52,9 +68,23 @@ RLGUARD_API TokenLogProbs linear_token_log_probs(const at::Tensor& hidden, const
 RLGUARD_API Guarded categorical_kl(const at::Tensor& p_logits, const at::Tensor& q_logits,
                                    const Mask& mask = {}, const GuardOptions& options = {});
 
+struct JsOptions {
+  std::string on_nonfinite = "guard";
+  /// The weight of p, in the mixture and the sum.
+  double beta = 0.5;
+};
+
 /// The Jensen-Shannon divergence for each row. Differentiable in both, any number of times.
 RLGUARD_API Guarded categorical_js(const at::Tensor& p_logits, const at::Tensor& q_logits,
-                                   const Mask& mask = {}, const GuardOptions& options = {});
+                                   const Mask& mask = {}, const JsOptions& options = {});
+
+/// The terms of KL(teacher || student) at the teacher's listed tokens, summed for each row.
+///
+/// Both of the teacher's tensors are `[..., K]`, and a token of -1 is padding. Differentiable
+/// in the student's `logits`.
+RLGUARD_API Guarded top_k_kl(const at::Tensor& logits, const at::Tensor& teacher_tokens,
+                             const at::Tensor& teacher_log_probs, const Mask& mask = {},
+                             const GuardOptions& options = {});
 
 struct SampleOptions {
   /// At most 0 is greedy.
@@ -67,6 +97,11 @@ struct SampleOptions {
   /// For a row that is not valid.
   int64_t fallback_token = 0;
   std::string on_nonfinite = "guard";
+  /// The only tokens that count: ids `[..., K]` padded with -1, or bool like the logits.
+  std::optional<at::Tensor> support = {};
+  /// With flat ids: where each row's begin, and where the last ends. Read on the host.
+  std::optional<at::Tensor> support_offsets = {};
+  bool return_support = false;
 };
 
 /// Draws a token from each row.

@@ -1,6 +1,6 @@
 """Fused, guarded PyTorch operators for the math of RL training."""
 
-from rlguard import _generated
+from rlguard import _generated, _vmap
 from rlguard._build import cmake_prefix_path, include_paths, library_paths
 from rlguard._build import description as _description
 from rlguard._custom_loss import custom_loss, loss_extension
@@ -19,6 +19,7 @@ from rlguard._sentinel import Sentinel
 from rlguard._verdict import Cause, Verdict
 
 __version__ = _description().get("version", "unknown")
+_vmap.register([*_generated.__all__, "running_stats_normalize", "_custom_loss"])
 
 __all__ = [
     "Cause",

@@ -12,7 +12,8 @@ void GaeCall::read(const at::Tensor& rewards, const at::Tensor& values,
                    const std::optional<at::Tensor>& terminated,
                    const std::optional<at::Tensor>& next_values,
                    const std::optional<at::Tensor>& bootstrap, int64_t dim,
-                   std::string_view on_nonfinite, const std::optional<at::Tensor>& offsets) {
+                   std::string_view on_nonfinite, const std::optional<at::Tensor>& offsets,
+                   std::optional<int64_t> steps) {
   mask_ = mask;
   on_nonfinite_ = on_nonfinite;
   offsets_ = offsets;
@@ -27,6 +28,7 @@ void GaeCall::read(const at::Tensor& rewards, const at::Tensor& values,
       shaped_like(tensor("next_values", Kinds::kNumeric, next_values, 0), this->rewards);
   this->bootstrap = tensor("bootstrap", Kinds::kNumeric, bootstrap, 0);
   this->dim = checked_dim(dim, this->rewards);
+  this->steps = steps;
 }
 
 void DiscountedReturnsCall::read(const at::Tensor& rewards, const std::optional<at::Tensor>& mask,
@@ -76,10 +78,61 @@ void VtraceCall::read(const at::Tensor& rewards, const at::Tensor& values,
   this->clamp = number("clamp", clamp, {0, 20, true, "greater than 0 and at most 20"});
 }
 
+void RetraceCall::read(const at::Tensor& rewards, const at::Tensor& q_values,
+                       const at::Tensor& log_probs, const at::Tensor& behavior_log_probs,
+                       const at::Tensor& next_values, const std::optional<at::Tensor>& mask,
+                       double gamma, double lam, const std::optional<at::Tensor>& done,
+                       const std::optional<at::Tensor>& terminated, int64_t dim, double clamp,
+                       std::string_view on_nonfinite, const std::optional<at::Tensor>& offsets) {
+  mask_ = mask;
+  on_nonfinite_ = on_nonfinite;
+  offsets_ = offsets;
+  this->rewards = tensor("rewards", Kinds::kNumeric, rewards);
+  this->q_values = shaped_like(tensor("q_values", Kinds::kNumeric, q_values), this->rewards);
+  this->log_probs = shaped_like(tensor("log_probs", Kinds::kFloating, log_probs), this->rewards);
+  this->behavior_log_probs = shaped_like(
+      tensor("behavior_log_probs", Kinds::kFloating, behavior_log_probs), this->rewards);
+  this->next_values =
+      shaped_like(tensor("next_values", Kinds::kNumeric, next_values), this->rewards);
+  this->gamma = number("gamma", gamma, {0, 1, false, "from 0 to 1"});
+  this->lam = number("lam", lam, {0, 1, false, "from 0 to 1"});
+  this->done = shaped_like(tensor("done", Kinds::kNumeric, done, 0), this->rewards);
+  this->terminated =
+      shaped_like(tensor("terminated", Kinds::kNumeric, terminated, 0), this->rewards);
+  this->dim = checked_dim(dim, this->rewards);
+  this->clamp = number("clamp", clamp, {0, 20, true, "greater than 0 and at most 20"});
+}
+
+void TwoHotCall::read(const at::Tensor& x, double low, double high, int64_t atoms,
+                      const std::optional<at::Tensor>& mask, std::string_view on_nonfinite) {
+  mask_ = mask;
+  on_nonfinite_ = on_nonfinite;
+  this->x = tensor("x", Kinds::kNumeric, x);
+  this->low = number("low", low, {-1e+18, 1e+18, false, "from -1e+18 to 1e+18"});
+  this->high = number("high", high, {-1e+18, 1e+18, false, "from -1e+18 to 1e+18"});
+  this->atoms = atoms;
+}
+
+void CategoricalProjectionCall::read(const at::Tensor& probs, const at::Tensor& rewards,
+                                     const std::optional<at::Tensor>& discounts, double low,
+                                     double high, const std::optional<at::Tensor>& mask,
+                                     std::string_view on_nonfinite) {
+  mask_ = mask;
+  on_nonfinite_ = on_nonfinite;
+  this->probs = tensor("probs", Kinds::kFloating, probs);
+  this->rewards = tensor("rewards", Kinds::kNumeric, rewards);
+  this->discounts = tensor("discounts", Kinds::kNumeric, discounts.value_or(at::Tensor()));
+  this->low = number("low", low, {-1e+18, 1e+18, false, "from -1e+18 to 1e+18"});
+  this->high = number("high", high, {-1e+18, 1e+18, false, "from -1e+18 to 1e+18"});
+}
+
 TORCH_LIBRARY_FRAGMENT(rlguard, library) {
   Dispatch<GaeCall>::define(library);
   Dispatch<DiscountedReturnsCall>::define(library);
   Dispatch<VtraceCall>::define(library);
+  Dispatch<RetraceCall>::define(library);
+  Dispatch<TwoHotCall>::define(library);
+  Dispatch<CategoricalProjectionCall>::define(library);
 }
 
 }  // namespace rlguard::ops
@@ -91,7 +144,7 @@ Advantages gae(const at::Tensor& rewards, const at::Tensor& values, const Mask& 
   auto results = ops::Dispatch<ops::GaeCall>::call(
       rewards, values, mask, options.gamma, options.lam, options.done, options.terminated,
       options.next_values, ops::as_tensor(options.bootstrap, rewards), options.dim,
-      options.on_nonfinite, options.offsets);
+      options.on_nonfinite, options.offsets, options.steps);
   return {std::move(std::get<0>(results)), std::move(std::get<1>(results)),
           std::move(std::get<2>(results)), Health(std::move(std::get<3>(results)))};
 }
@@ -115,6 +168,34 @@ Advantages vtrace(const at::Tensor& rewards, const at::Tensor& values, const at:
       options.on_nonfinite, options.offsets);
   return {std::move(std::get<0>(results)), std::move(std::get<1>(results)),
           std::move(std::get<2>(results)), Health(std::move(std::get<3>(results)))};
+}
+
+Advantages retrace(const at::Tensor& rewards, const at::Tensor& q_values,
+                   const at::Tensor& log_probs, const at::Tensor& behavior_log_probs,
+                   const at::Tensor& next_values, const Mask& mask, const RetraceOptions& options) {
+  auto results = ops::Dispatch<ops::RetraceCall>::call(
+      rewards, q_values, log_probs, behavior_log_probs, next_values, mask, options.gamma,
+      options.lam, options.done, options.terminated, options.dim, options.clamp,
+      options.on_nonfinite, options.offsets);
+  return {std::move(std::get<0>(results)), std::move(std::get<1>(results)),
+          std::move(std::get<2>(results)), Health(std::move(std::get<3>(results)))};
+}
+
+Guarded two_hot(const at::Tensor& x, double low, double high, int64_t atoms, const Mask& mask,
+                const GuardOptions& options) {
+  auto results =
+      ops::Dispatch<ops::TwoHotCall>::call(x, low, high, atoms, mask, options.on_nonfinite);
+  return {std::move(std::get<0>(results)), std::move(std::get<1>(results)),
+          Health(std::move(std::get<2>(results)))};
+}
+
+Guarded categorical_projection(const at::Tensor& probs, const at::Tensor& rewards,
+                               const NumberOrTensor& discounts, double low, double high,
+                               const Mask& mask, const GuardOptions& options) {
+  auto results = ops::Dispatch<ops::CategoricalProjectionCall>::call(
+      probs, rewards, ops::as_tensor(discounts, probs), low, high, mask, options.on_nonfinite);
+  return {std::move(std::get<0>(results)), std::move(std::get<1>(results)),
+          Health(std::move(std::get<2>(results)))};
 }
 
 }  // namespace rlguard

@@ -11,7 +11,8 @@ struct GaeCall : Call {
       .arguments =
           "Tensor rewards, Tensor values, Tensor? mask=None, float gamma=1.0, float lam=1.0, "
           "Tensor? done=None, Tensor? terminated=None, Tensor? next_values=None, Tensor? "
-          "bootstrap=None, int dim=-1, str on_nonfinite='guard', Tensor? offsets=None",
+          "bootstrap=None, int dim=-1, str on_nonfinite='guard', Tensor? offsets=None, int? "
+          "steps=None",
       .returns = "Tensor value, Tensor returns, Tensor valid, Tensor health",
       .results = 4,
       .health = 3,
@@ -26,13 +27,14 @@ struct GaeCall : Call {
   Input next_values;
   Input bootstrap;
   std::optional<int64_t> dim;
+  std::optional<int64_t> steps;
 
   void read(const at::Tensor& rewards, const at::Tensor& values,
             const std::optional<at::Tensor>& mask, double gamma, double lam,
             const std::optional<at::Tensor>& done, const std::optional<at::Tensor>& terminated,
             const std::optional<at::Tensor>& next_values,
             const std::optional<at::Tensor>& bootstrap, int64_t dim, std::string_view on_nonfinite,
-            const std::optional<at::Tensor>& offsets);
+            const std::optional<at::Tensor>& offsets, std::optional<int64_t> steps);
 };
 Tensors forward(const GaeCall& call);
 
@@ -98,5 +100,82 @@ struct VtraceCall : Call {
             std::string_view on_nonfinite, const std::optional<at::Tensor>& offsets);
 };
 Tensors forward(const VtraceCall& call);
+
+struct RetraceCall : Call {
+  static constexpr Operator kOperator{
+      .name = "retrace",
+      .arguments =
+          "Tensor rewards, Tensor q_values, Tensor log_probs, Tensor behavior_log_probs, Tensor "
+          "next_values, Tensor? mask=None, float gamma=1.0, float lam=1.0, Tensor? done=None, "
+          "Tensor? terminated=None, int dim=-1, float clamp=20.0, str on_nonfinite='guard', "
+          "Tensor? offsets=None",
+      .returns = "Tensor value, Tensor returns, Tensor valid, Tensor health",
+      .results = 4,
+      .health = 3,
+      .policy = 12};
+
+  Input rewards;
+  Input q_values;
+  Input log_probs;
+  Input behavior_log_probs;
+  Input next_values;
+  double gamma;
+  double lam;
+  Input done;
+  Input terminated;
+  std::optional<int64_t> dim;
+  double clamp;
+
+  void read(const at::Tensor& rewards, const at::Tensor& q_values, const at::Tensor& log_probs,
+            const at::Tensor& behavior_log_probs, const at::Tensor& next_values,
+            const std::optional<at::Tensor>& mask, double gamma, double lam,
+            const std::optional<at::Tensor>& done, const std::optional<at::Tensor>& terminated,
+            int64_t dim, double clamp, std::string_view on_nonfinite,
+            const std::optional<at::Tensor>& offsets);
+};
+Tensors forward(const RetraceCall& call);
+
+struct TwoHotCall : Call {
+  static constexpr Operator kOperator{
+      .name = "two_hot",
+      .arguments =
+          "Tensor x, float low, float high, int atoms, Tensor? mask=None, str on_nonfinite='guard'",
+      .returns = "Tensor value, Tensor valid, Tensor health",
+      .results = 3,
+      .health = 2,
+      .policy = 5};
+
+  Input x;
+  double low;
+  double high;
+  int64_t atoms;
+
+  void read(const at::Tensor& x, double low, double high, int64_t atoms,
+            const std::optional<at::Tensor>& mask, std::string_view on_nonfinite);
+};
+Tensors forward(const TwoHotCall& call);
+
+struct CategoricalProjectionCall : Call {
+  static constexpr Operator kOperator{
+      .name = "categorical_projection",
+      .arguments =
+          "Tensor probs, Tensor rewards, Tensor? discounts, float low, float high, Tensor? "
+          "mask=None, str on_nonfinite='guard'",
+      .returns = "Tensor value, Tensor valid, Tensor health",
+      .results = 3,
+      .health = 2,
+      .policy = 6};
+
+  Input probs;
+  Input rewards;
+  Input discounts;
+  double low;
+  double high;
+
+  void read(const at::Tensor& probs, const at::Tensor& rewards,
+            const std::optional<at::Tensor>& discounts, double low, double high,
+            const std::optional<at::Tensor>& mask, std::string_view on_nonfinite);
+};
+Tensors forward(const CategoricalProjectionCall& call);
 
 }  // namespace rlguard::ops

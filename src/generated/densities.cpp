@@ -13,20 +13,58 @@ void Log1MexpCall::read(const at::Tensor& x, const std::optional<at::Tensor>& ma
   this->x = tensor("x", Kinds::kFloating, x);
 }
 
+void NormalLogProbCall::read(const at::Tensor& x, const std::optional<at::Tensor>& loc,
+                             const std::optional<at::Tensor>& log_scale,
+                             const std::optional<at::Tensor>& mask, std::string_view on_nonfinite,
+                             bool sum_last_dim) {
+  mask_ = mask;
+  on_nonfinite_ = on_nonfinite;
+  this->x = tensor("x", Kinds::kFloating, x);
+  this->loc = tensor("loc", Kinds::kFloating, loc.value_or(at::Tensor()));
+  this->log_scale = tensor("log_scale", Kinds::kFloating, log_scale.value_or(at::Tensor()));
+  this->sum_last_dim = sum_last_dim;
+}
+
 void TanhNormalLogProbCall::read(const at::Tensor& u, const std::optional<at::Tensor>& loc,
                                  const std::optional<at::Tensor>& scale,
                                  const std::optional<at::Tensor>& mask,
-                                 std::string_view on_nonfinite) {
+                                 std::string_view on_nonfinite, bool sum_last_dim) {
   mask_ = mask;
   on_nonfinite_ = on_nonfinite;
   this->u = tensor("u", Kinds::kFloating, u);
   this->loc = tensor("loc", Kinds::kFloating, loc.value_or(at::Tensor()));
   this->scale = tensor("scale", Kinds::kFloating, scale.value_or(at::Tensor()));
+  this->sum_last_dim = sum_last_dim;
+}
+
+void NormalEntropyCall::read(const at::Tensor& log_scale, const std::optional<at::Tensor>& mask,
+                             std::string_view on_nonfinite, bool sum_last_dim) {
+  mask_ = mask;
+  on_nonfinite_ = on_nonfinite;
+  this->log_scale = tensor("log_scale", Kinds::kFloating, log_scale);
+  this->sum_last_dim = sum_last_dim;
+}
+
+void NormalKlCall::read(const at::Tensor& p_loc, const std::optional<at::Tensor>& p_log_scale,
+                        const std::optional<at::Tensor>& q_loc,
+                        const std::optional<at::Tensor>& q_log_scale,
+                        const std::optional<at::Tensor>& mask, std::string_view on_nonfinite,
+                        bool sum_last_dim) {
+  mask_ = mask;
+  on_nonfinite_ = on_nonfinite;
+  this->p_loc = tensor("p_loc", Kinds::kFloating, p_loc);
+  this->p_log_scale = tensor("p_log_scale", Kinds::kFloating, p_log_scale.value_or(at::Tensor()));
+  this->q_loc = tensor("q_loc", Kinds::kFloating, q_loc.value_or(at::Tensor()));
+  this->q_log_scale = tensor("q_log_scale", Kinds::kFloating, q_log_scale.value_or(at::Tensor()));
+  this->sum_last_dim = sum_last_dim;
 }
 
 TORCH_LIBRARY_FRAGMENT(rlguard, library) {
   Dispatch<Log1MexpCall>::define(library);
+  Dispatch<NormalLogProbCall>::define(library);
   Dispatch<TanhNormalLogProbCall>::define(library);
+  Dispatch<NormalEntropyCall>::define(library);
+  Dispatch<NormalKlCall>::define(library);
 }
 
 }  // namespace rlguard::ops
@@ -39,11 +77,40 @@ Guarded log1mexp(const at::Tensor& x, const Mask& mask, const GuardOptions& opti
           Health(std::move(std::get<2>(results)))};
 }
 
+Guarded normal_log_prob(const at::Tensor& x, const NumberOrTensor& loc,
+                        const NumberOrTensor& log_scale, const Mask& mask,
+                        const DensityOptions& options) {
+  auto results = ops::Dispatch<ops::NormalLogProbCall>::call(
+      x, ops::as_tensor(loc, x), ops::as_tensor(log_scale, x), mask, options.on_nonfinite,
+      options.sum_last_dim);
+  return {std::move(std::get<0>(results)), std::move(std::get<1>(results)),
+          Health(std::move(std::get<2>(results)))};
+}
+
 Guarded tanh_normal_log_prob(const at::Tensor& u, const NumberOrTensor& loc,
                              const NumberOrTensor& scale, const Mask& mask,
-                             const GuardOptions& options) {
+                             const DensityOptions& options) {
   auto results = ops::Dispatch<ops::TanhNormalLogProbCall>::call(
-      u, ops::as_tensor(loc, u), ops::as_tensor(scale, u), mask, options.on_nonfinite);
+      u, ops::as_tensor(loc, u), ops::as_tensor(scale, u), mask, options.on_nonfinite,
+      options.sum_last_dim);
+  return {std::move(std::get<0>(results)), std::move(std::get<1>(results)),
+          Health(std::move(std::get<2>(results)))};
+}
+
+Guarded normal_entropy(const at::Tensor& log_scale, const Mask& mask,
+                       const DensityOptions& options) {
+  auto results = ops::Dispatch<ops::NormalEntropyCall>::call(log_scale, mask, options.on_nonfinite,
+                                                             options.sum_last_dim);
+  return {std::move(std::get<0>(results)), std::move(std::get<1>(results)),
+          Health(std::move(std::get<2>(results)))};
+}
+
+Guarded normal_kl(const at::Tensor& p_loc, const NumberOrTensor& p_log_scale,
+                  const NumberOrTensor& q_loc, const NumberOrTensor& q_log_scale, const Mask& mask,
+                  const DensityOptions& options) {
+  auto results = ops::Dispatch<ops::NormalKlCall>::call(
+      p_loc, ops::as_tensor(p_log_scale, p_loc), ops::as_tensor(q_loc, p_loc),
+      ops::as_tensor(q_log_scale, p_loc), mask, options.on_nonfinite, options.sum_last_dim);
   return {std::move(std::get<0>(results)), std::move(std::get<1>(results)),
           Health(std::move(std::get<2>(results)))};
 }

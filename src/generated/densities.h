@@ -24,27 +24,114 @@ struct Log1MexpCall : Call {
 Tensors forward(const Log1MexpCall& call);
 Tensors backward(const Log1MexpCall& call);
 
+struct NormalLogProbCall : Call {
+  static constexpr Operator kOperator{
+      .name = "normal_log_prob",
+      .arguments =
+          "Tensor x, Tensor? loc, Tensor? log_scale, Tensor? mask=None, str on_nonfinite='guard', "
+          "bool sum_last_dim=False",
+      .returns = "Tensor value, Tensor valid, Tensor health, Tensor live",
+      .results = 4,
+      .health = 2,
+      .policy = 4,
+      .inputs = 0b111,
+      .outputs = 0b1,
+      .saved = 0b1100,
+      .twice = true};
+
+  Input x;
+  Input loc;
+  Input log_scale;
+  bool sum_last_dim;
+
+  void read(const at::Tensor& x, const std::optional<at::Tensor>& loc,
+            const std::optional<at::Tensor>& log_scale, const std::optional<at::Tensor>& mask,
+            std::string_view on_nonfinite, bool sum_last_dim);
+};
+Tensors forward(const NormalLogProbCall& call);
+Tensors backward(const NormalLogProbCall& call);
+Tensors differentiable_backward(const NormalLogProbCall& call, UnitGradients unit);
+
 struct TanhNormalLogProbCall : Call {
   static constexpr Operator kOperator{
       .name = "tanh_normal_log_prob",
       .arguments =
-          "Tensor u, Tensor? loc, Tensor? scale, Tensor? mask=None, str on_nonfinite='guard'",
-      .returns = "Tensor value, Tensor valid, Tensor health",
-      .results = 3,
+          "Tensor u, Tensor? loc, Tensor? scale, Tensor? mask=None, str on_nonfinite='guard', bool "
+          "sum_last_dim=False",
+      .returns = "Tensor value, Tensor valid, Tensor health, Tensor live",
+      .results = 4,
       .health = 2,
       .policy = 4,
       .inputs = 0b111,
-      .outputs = 0b1};
+      .outputs = 0b1,
+      .saved = 0b1100,
+      .twice = true};
 
   Input u;
   Input loc;
   Input scale;
+  bool sum_last_dim;
 
   void read(const at::Tensor& u, const std::optional<at::Tensor>& loc,
             const std::optional<at::Tensor>& scale, const std::optional<at::Tensor>& mask,
-            std::string_view on_nonfinite);
+            std::string_view on_nonfinite, bool sum_last_dim);
 };
 Tensors forward(const TanhNormalLogProbCall& call);
 Tensors backward(const TanhNormalLogProbCall& call);
+Tensors differentiable_backward(const TanhNormalLogProbCall& call, UnitGradients unit);
+
+struct NormalEntropyCall : Call {
+  static constexpr Operator kOperator{
+      .name = "normal_entropy",
+      .arguments =
+          "Tensor log_scale, Tensor? mask=None, str on_nonfinite='guard', bool sum_last_dim=False",
+      .returns = "Tensor value, Tensor valid, Tensor health, Tensor live",
+      .results = 4,
+      .health = 2,
+      .policy = 2,
+      .inputs = 0b1,
+      .outputs = 0b1,
+      .saved = 0b1100,
+      .twice = true};
+
+  Input log_scale;
+  bool sum_last_dim;
+
+  void read(const at::Tensor& log_scale, const std::optional<at::Tensor>& mask,
+            std::string_view on_nonfinite, bool sum_last_dim);
+};
+Tensors forward(const NormalEntropyCall& call);
+Tensors backward(const NormalEntropyCall& call);
+Tensors differentiable_backward(const NormalEntropyCall& call, UnitGradients unit);
+
+struct NormalKlCall : Call {
+  static constexpr Operator kOperator{
+      .name = "normal_kl",
+      .arguments =
+          "Tensor p_loc, Tensor? p_log_scale, Tensor? q_loc, Tensor? q_log_scale, Tensor? "
+          "mask=None, str on_nonfinite='guard', bool sum_last_dim=False",
+      .returns = "Tensor value, Tensor valid, Tensor health, Tensor live",
+      .results = 4,
+      .health = 2,
+      .policy = 5,
+      .inputs = 0b1111,
+      .outputs = 0b1,
+      .saved = 0b1100,
+      .twice = true};
+
+  Input p_loc;
+  Input p_log_scale;
+  Input q_loc;
+  Input q_log_scale;
+  bool sum_last_dim;
+
+  void read(const at::Tensor& p_loc, const std::optional<at::Tensor>& p_log_scale,
+            const std::optional<at::Tensor>& q_loc, const std::optional<at::Tensor>& q_log_scale,
+            const std::optional<at::Tensor>& mask, std::string_view on_nonfinite,
+            bool sum_last_dim);
+};
+Tensors forward(const NormalKlCall& call);
+Tensors backward(const NormalKlCall& call);
+Tensors differentiable_backward(const NormalKlCall& call, UnitGradients unit);
 
 }  // namespace rlguard::ops

@@ -16,7 +16,8 @@ struct MaskedLogRatioCall : Call {
       .health = 2,
       .policy = 4,
       .inputs = 0b11,
-      .outputs = 0b1};
+      .outputs = 0b1,
+      .twice = true};
 
   Input log_p;
   Input log_q;
@@ -28,5 +29,6 @@ struct MaskedLogRatioCall : Call {
 };
 Tensors forward(const MaskedLogRatioCall& call);
 Tensors backward(const MaskedLogRatioCall& call);
+Tensors differentiable_backward(const MaskedLogRatioCall& call, UnitGradients unit);
 
 }  // namespace rlguard::ops

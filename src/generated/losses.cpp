@@ -6,16 +6,17 @@
 
 namespace rlguard::ops {
 
-void PolicyLossCall::read(const at::Tensor& log_probs,
-                          const std::optional<at::Tensor>& old_log_probs,
-                          const at::Tensor& advantages, const std::optional<at::Tensor>& mask,
-                          std::string_view kind, double clip_low, double clip_high,
-                          std::optional<double> dual_clip, const std::optional<at::Tensor>& weights,
-                          std::optional<std::string_view> reduction,
-                          std::optional<double> denominator,
-                          const std::optional<at::Tensor>& denominator_tensor,
-                          std::optional<double> clamp, double tau_pos, double tau_neg,
-                          std::string_view on_nonfinite, const std::optional<at::Tensor>& offsets) {
+void PolicyLossCall::read(
+    const at::Tensor& log_probs, const std::optional<at::Tensor>& old_log_probs,
+    const at::Tensor& advantages, const std::optional<at::Tensor>& mask, std::string_view kind,
+    double clip_low, double clip_high, std::optional<double> dual_clip,
+    const std::optional<at::Tensor>& weights, std::optional<std::string_view> reduction,
+    std::optional<double> denominator, const std::optional<at::Tensor>& denominator_tensor,
+    std::optional<double> clamp, double tau_pos, double tau_neg, std::string_view on_nonfinite,
+    const std::optional<at::Tensor>& offsets, double beta, double cov_share,
+    const std::optional<std::vector<double>>& cov_band,
+    const std::optional<std::vector<double>>& vespo_k,
+    const std::optional<std::vector<double>>& vespo_lambda) {
   mask_ = mask;
   this->reduction = reduction;
   this->denominator = {"denominator",
@@ -29,9 +30,11 @@ void PolicyLossCall::read(const at::Tensor& log_probs,
       shaped_like(tensor("old_log_probs", Kinds::kFloating, old_log_probs, 0), this->log_probs);
   this->advantages =
       per_token_or_row(tensor("advantages", Kinds::kNumeric, advantages), this->log_probs);
-  this->kind = {static_cast<Kind>(
-                    choice("kind", kind, {"ppo", "gspo", "cispo", "sapo", "gmpo", "reinforce"})),
-                kind};
+  this->kind = {
+      static_cast<Kind>(choice("kind", kind,
+                               {"ppo", "gspo", "cispo", "sapo", "gmpo", "reinforce", "dppo_tv",
+                                "dppo_kl", "dro", "clip_cov", "kl_cov", "vespo"})),
+      kind};
   this->clip_low = number("clip_low", clip_low, {0, math::kInfinity, false, "at least 0"});
   this->clip_high = number("clip_high", clip_high, {0, math::kInfinity, false, "at least 0"});
   this->dual_clip = number("dual_clip", dual_clip, {1, math::kInfinity, true, "greater than 1"})
@@ -41,6 +44,11 @@ void PolicyLossCall::read(const at::Tensor& log_probs,
                     .value_or(math::kInfinity);
   this->tau_pos = number("tau_pos", tau_pos, {0.001, 50, false, "from 0.001 to 50"});
   this->tau_neg = number("tau_neg", tau_neg, {0.001, 50, false, "from 0.001 to 50"});
+  this->beta = number("beta", beta, {1e-06, 1000000.0, false, "from 1e-06 to 1e+06"});
+  this->cov_share = number("cov_share", cov_share, {0, 1, true, "greater than 0 and at most 1"});
+  this->cov_band = cov_band;
+  this->vespo_k = vespo_k;
+  this->vespo_lambda = vespo_lambda;
 }
 
 void KlEstimateCall::read(const at::Tensor& log_probs, const at::Tensor& ref_log_probs,
@@ -71,12 +79,13 @@ void KlEstimateCall::read(const at::Tensor& log_probs, const at::Tensor& ref_log
   this->clamp = number("clamp", clamp, {0, 80, true, "greater than 0 and at most 80"});
 }
 
-void ValueLossCall::read(const at::Tensor& values, const at::Tensor& old_values,
+void ValueLossCall::read(const at::Tensor& values, const std::optional<at::Tensor>& old_values,
                          const at::Tensor& returns, const std::optional<at::Tensor>& mask,
                          std::optional<double> clip, std::optional<std::string_view> reduction,
                          std::optional<double> denominator,
                          const std::optional<at::Tensor>& denominator_tensor,
-                         std::string_view on_nonfinite, const std::optional<at::Tensor>& offsets) {
+                         std::string_view on_nonfinite, const std::optional<at::Tensor>& offsets,
+                         std::optional<double> huber) {
   mask_ = mask;
   this->reduction = reduction;
   this->denominator = {"denominator",
@@ -86,10 +95,15 @@ void ValueLossCall::read(const at::Tensor& values, const at::Tensor& old_values,
   on_nonfinite_ = on_nonfinite;
   offsets_ = offsets;
   this->values = tensor("values", Kinds::kFloating, values);
-  this->old_values = shaped_like(tensor("old_values", Kinds::kFloating, old_values), this->values);
+  this->old_values =
+      old_values && old_values->defined()
+          ? shaped_like(tensor("old_values", Kinds::kFloating, old_values, 0), this->values)
+          : this->values;
   this->returns = shaped_like(tensor("returns", Kinds::kNumeric, returns), this->values);
   this->clip =
       number("clip", clip, {0, math::kInfinity, false, "at least 0"}).value_or(math::kInfinity);
+  this->huber = number("huber", huber, {1e-06, 1000000.0, false, "from 1e-06 to 1e+06"})
+                    .value_or(math::kInfinity);
 }
 
 void AggregateCall::read(const at::Tensor& x, const std::optional<at::Tensor>& mask,
@@ -106,6 +120,26 @@ void AggregateCall::read(const at::Tensor& x, const std::optional<at::Tensor>& m
   on_nonfinite_ = on_nonfinite;
   offsets_ = offsets;
   this->x = tensor("x", Kinds::kNumeric, x);
+}
+
+void PreferenceLossCall::read(const at::Tensor& log_probs,
+                              const std::optional<at::Tensor>& ref_log_probs,
+                              const std::optional<at::Tensor>& mask, std::string_view kind,
+                              double beta, double label_smoothing, double margin,
+                              std::string_view on_nonfinite,
+                              const std::optional<at::Tensor>& offsets) {
+  mask_ = mask;
+  on_nonfinite_ = on_nonfinite;
+  offsets_ = offsets;
+  this->log_probs = tensor("log_probs", Kinds::kFloating, log_probs);
+  this->ref_log_probs =
+      shaped_like(tensor("ref_log_probs", Kinds::kFloating, ref_log_probs, 0), this->log_probs);
+  this->kind = {static_cast<Kind>(choice("kind", kind, {"dpo", "ipo", "hinge", "simpo", "orpo"})),
+                kind};
+  this->beta = number("beta", beta, {1e-06, 1000000.0, false, "from 1e-06 to 1e+06"});
+  this->label_smoothing =
+      number("label_smoothing", label_smoothing, {0, 0.5, false, "from 0 to 0.5"});
+  this->margin = number("margin", margin, {0, 1000000.0, false, "from 0 to 1e+06"});
 }
 
 void CustomLossCall::read(const at::Tensor& x0, const std::optional<at::Tensor>& x1,
@@ -148,6 +182,7 @@ TORCH_LIBRARY_FRAGMENT(rlguard, library) {
   Dispatch<KlEstimateCall>::define(library);
   Dispatch<ValueLossCall>::define(library);
   Dispatch<AggregateCall>::define(library);
+  Dispatch<PreferenceLossCall>::define(library);
   Dispatch<CustomLossCall>::define(library);
 }
 
@@ -161,7 +196,9 @@ Loss policy_loss(const at::Tensor& log_probs, const std::optional<at::Tensor>& o
       log_probs, old_log_probs, advantages, mask, options.kind, options.clip_low, options.clip_high,
       options.dual_clip, options.weights, options.reduction, options.denominator.number(),
       options.denominator.tensor(), options.clamp, options.tau_pos, options.tau_neg,
-      options.on_nonfinite, options.offsets);
+      options.on_nonfinite, options.offsets, options.beta, options.cov_share,
+      ops::as_list(options.cov_band), ops::as_list(options.vespo_k),
+      ops::as_list(options.vespo_lambda));
   Metrics metrics;
   metrics.emplace("pg_clipfrac", std::move(std::get<2>(results)));
   metrics.emplace("pg_clipfrac_lower", std::move(std::get<3>(results)));
@@ -181,12 +218,12 @@ Loss kl_estimate(const at::Tensor& log_probs, const at::Tensor& ref_log_probs, c
           Health(std::move(std::get<2>(results)))};
 }
 
-Loss value_loss(const at::Tensor& values, const at::Tensor& old_values, const at::Tensor& returns,
-                const Mask& mask, const ValueLossOptions& options) {
+Loss value_loss(const at::Tensor& values, const std::optional<at::Tensor>& old_values,
+                const at::Tensor& returns, const Mask& mask, const ValueLossOptions& options) {
   auto results = ops::Dispatch<ops::ValueLossCall>::call(
       values, old_values, returns, mask, options.clip, options.reduction,
       options.denominator.number(), options.denominator.tensor(), options.on_nonfinite,
-      options.offsets);
+      options.offsets, options.huber);
   Metrics metrics;
   metrics.emplace("vf_clipfrac", std::move(std::get<2>(results)));
   return {std::move(std::get<0>(results)), std::move(std::get<1>(results)), std::move(metrics),
@@ -200,6 +237,20 @@ Loss aggregate(const at::Tensor& x, const Mask& mask, const AggregateOptions& op
   Metrics metrics;
   return {std::move(std::get<0>(results)), std::move(std::get<1>(results)), std::move(metrics),
           Health(std::move(std::get<2>(results)))};
+}
+
+Loss preference_loss(const at::Tensor& log_probs, const std::optional<at::Tensor>& ref_log_probs,
+                     const Mask& mask, const PreferenceLossOptions& options) {
+  auto results = ops::Dispatch<ops::PreferenceLossCall>::call(
+      log_probs, ref_log_probs, mask, options.kind, options.beta, options.label_smoothing,
+      options.margin, options.on_nonfinite, options.offsets);
+  Metrics metrics;
+  metrics.emplace("rewards/chosen", std::move(std::get<2>(results)));
+  metrics.emplace("rewards/rejected", std::move(std::get<3>(results)));
+  metrics.emplace("rewards/accuracies", std::move(std::get<4>(results)));
+  metrics.emplace("rewards/margins", std::move(std::get<5>(results)));
+  return {std::move(std::get<0>(results)), std::move(std::get<1>(results)), std::move(metrics),
+          Health(std::move(std::get<6>(results)))};
 }
 
 }  // namespace rlguard

@@ -13,7 +13,8 @@ struct PolicyLossCall : LossCall {
           "kind='ppo', float clip_low=0.2, float clip_high=0.2, float? dual_clip=None, Tensor? "
           "weights=None, str? reduction=None, float? denominator=None, Tensor? "
           "denominator_tensor=None, float? clamp=20.0, float tau_pos=1.0, float tau_neg=1.05, str "
-          "on_nonfinite='guard', Tensor? offsets=None",
+          "on_nonfinite='guard', Tensor? offsets=None, float beta=0.1, float cov_share=0.0002, "
+          "float[]? cov_band=None, float[]? vespo_k=None, float[]? vespo_lambda=None",
       .returns =
           "Tensor value, Tensor valid, Tensor metric0, Tensor metric1, Tensor metric2, Tensor "
           "health, Tensor divisor, Tensor row_counts, Tensor row_factors",
@@ -22,8 +23,22 @@ struct PolicyLossCall : LossCall {
       .policy = 15,
       .inputs = 0b1,
       .outputs = 0b1,
-      .saved = 0b111100000};
-  enum class Kind : uint8_t { kPpo, kGspo, kCispo, kSapo, kGmpo, kReinforce };
+      .saved = 0b111100000,
+      .twice = true};
+  enum class Kind : uint8_t {
+    kPpo,
+    kGspo,
+    kCispo,
+    kSapo,
+    kGmpo,
+    kReinforce,
+    kDppoTv,
+    kDppoKl,
+    kDro,
+    kClipCov,
+    kKlCov,
+    kVespo
+  };
 
   Input log_probs;
   Input old_log_probs;
@@ -36,6 +51,11 @@ struct PolicyLossCall : LossCall {
   double clamp;
   double tau_pos;
   double tau_neg;
+  double beta;
+  double cov_share;
+  std::optional<std::vector<double>> cov_band;
+  std::optional<std::vector<double>> vespo_k;
+  std::optional<std::vector<double>> vespo_lambda;
 
   void read(const at::Tensor& log_probs, const std::optional<at::Tensor>& old_log_probs,
             const at::Tensor& advantages, const std::optional<at::Tensor>& mask,
@@ -44,10 +64,14 @@ struct PolicyLossCall : LossCall {
             std::optional<std::string_view> reduction, std::optional<double> denominator,
             const std::optional<at::Tensor>& denominator_tensor, std::optional<double> clamp,
             double tau_pos, double tau_neg, std::string_view on_nonfinite,
-            const std::optional<at::Tensor>& offsets);
+            const std::optional<at::Tensor>& offsets, double beta, double cov_share,
+            const std::optional<std::vector<double>>& cov_band,
+            const std::optional<std::vector<double>>& vespo_k,
+            const std::optional<std::vector<double>>& vespo_lambda);
 };
 Tensors forward(const PolicyLossCall& call);
 Tensors backward(const PolicyLossCall& call);
+Tensors differentiable_backward(const PolicyLossCall& call, UnitGradients unit);
 
 struct KlEstimateCall : LossCall {
   static constexpr Operator kOperator{
@@ -65,7 +89,8 @@ struct KlEstimateCall : LossCall {
       .policy = 10,
       .inputs = 0b11,
       .outputs = 0b1,
-      .saved = 0b111100};
+      .saved = 0b111100,
+      .twice = true};
   enum class Kind : uint8_t {
     kK1,
     kAbs,
@@ -98,14 +123,15 @@ struct KlEstimateCall : LossCall {
 };
 Tensors forward(const KlEstimateCall& call);
 Tensors backward(const KlEstimateCall& call);
+Tensors differentiable_backward(const KlEstimateCall& call, UnitGradients unit);
 
 struct ValueLossCall : LossCall {
   static constexpr Operator kOperator{
       .name = "value_loss",
       .arguments =
-          "Tensor values, Tensor old_values, Tensor returns, Tensor? mask=None, float? clip=0.5, "
+          "Tensor values, Tensor? old_values, Tensor returns, Tensor? mask=None, float? clip=0.5, "
           "str? reduction=None, float? denominator=None, Tensor? denominator_tensor=None, str "
-          "on_nonfinite='guard', Tensor? offsets=None",
+          "on_nonfinite='guard', Tensor? offsets=None, float? huber=None",
       .returns =
           "Tensor value, Tensor valid, Tensor metric0, Tensor health, Tensor divisor, Tensor "
           "row_counts, Tensor row_factors",
@@ -114,21 +140,25 @@ struct ValueLossCall : LossCall {
       .policy = 8,
       .inputs = 0b1,
       .outputs = 0b1,
-      .saved = 0b1111000};
+      .saved = 0b1111000,
+      .twice = true};
 
   Input values;
   Input old_values;
   Input returns;
   double clip;
+  double huber;
 
-  void read(const at::Tensor& values, const at::Tensor& old_values, const at::Tensor& returns,
-            const std::optional<at::Tensor>& mask, std::optional<double> clip,
-            std::optional<std::string_view> reduction, std::optional<double> denominator,
-            const std::optional<at::Tensor>& denominator_tensor, std::string_view on_nonfinite,
-            const std::optional<at::Tensor>& offsets);
+  void read(const at::Tensor& values, const std::optional<at::Tensor>& old_values,
+            const at::Tensor& returns, const std::optional<at::Tensor>& mask,
+            std::optional<double> clip, std::optional<std::string_view> reduction,
+            std::optional<double> denominator, const std::optional<at::Tensor>& denominator_tensor,
+            std::string_view on_nonfinite, const std::optional<at::Tensor>& offsets,
+            std::optional<double> huber);
 };
 Tensors forward(const ValueLossCall& call);
 Tensors backward(const ValueLossCall& call);
+Tensors differentiable_backward(const ValueLossCall& call, UnitGradients unit);
 
 struct AggregateCall : LossCall {
   static constexpr Operator kOperator{
@@ -144,7 +174,8 @@ struct AggregateCall : LossCall {
       .policy = 5,
       .inputs = 0b1,
       .outputs = 0b1,
-      .saved = 0b111100};
+      .saved = 0b111100,
+      .twice = true};
 
   Input x;
 
@@ -155,6 +186,42 @@ struct AggregateCall : LossCall {
 };
 Tensors forward(const AggregateCall& call);
 Tensors backward(const AggregateCall& call);
+Tensors differentiable_backward(const AggregateCall& call, UnitGradients unit);
+
+struct PreferenceLossCall : Call {
+  static constexpr Operator kOperator{
+      .name = "preference_loss",
+      .arguments =
+          "Tensor log_probs, Tensor? ref_log_probs, Tensor? mask=None, str kind='dpo', float "
+          "beta=0.1, float label_smoothing=0.0, float margin=0.5, str on_nonfinite='guard', "
+          "Tensor? offsets=None",
+      .returns =
+          "Tensor value, Tensor valid, Tensor metric0, Tensor metric1, Tensor metric2, Tensor "
+          "metric3, Tensor health, Tensor pairs, Tensor slopes",
+      .results = 9,
+      .health = 6,
+      .policy = 7,
+      .inputs = 0b11,
+      .outputs = 0b1,
+      .saved = 0b111000000,
+      .twice = true};
+  enum class Kind : uint8_t { kDpo, kIpo, kHinge, kSimpo, kOrpo };
+
+  Input log_probs;
+  Input ref_log_probs;
+  Choice<Kind> kind;
+  double beta;
+  double label_smoothing;
+  double margin;
+
+  void read(const at::Tensor& log_probs, const std::optional<at::Tensor>& ref_log_probs,
+            const std::optional<at::Tensor>& mask, std::string_view kind, double beta,
+            double label_smoothing, double margin, std::string_view on_nonfinite,
+            const std::optional<at::Tensor>& offsets);
+};
+Tensors forward(const PreferenceLossCall& call);
+Tensors backward(const PreferenceLossCall& call);
+Tensors differentiable_backward(const PreferenceLossCall& call, UnitGradients unit);
 
 struct CustomLossCall : LossCall {
   static constexpr Operator kOperator{

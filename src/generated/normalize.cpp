@@ -42,15 +42,18 @@ void WhitenCall::read(const at::Tensor& x, const std::optional<at::Tensor>& mask
 void GroupNormalizeCall::read(const at::Tensor& scores, std::optional<c10::SymInt> groups,
                               const std::optional<at::Tensor>& groups_tensor,
                               std::string_view baseline, bool scale, double eps,
-                              std::string_view on_nonfinite) {
+                              std::string_view on_nonfinite,
+                              const std::optional<at::Tensor>& weights) {
   on_nonfinite_ = on_nonfinite;
   this->scores = tensor("scores", Kinds::kNumeric, scores);
   size = std::move(groups);
   ids = groups_tensor;
-  this->baseline = {static_cast<Baseline>(choice("baseline", baseline, {"mean", "leave_one_out"})),
-                    baseline};
+  this->baseline = {
+      static_cast<Baseline>(choice("baseline", baseline, {"mean", "leave_one_out", "runner_up"})),
+      baseline};
   this->scale = scale;
   this->eps = number("eps", eps, {0, 1.7976931348623157e+308, false, "finite and at least 0"});
+  this->weights = shaped_like(tensor("weights", Kinds::kNumeric, weights, 1), this->scores);
 }
 
 TORCH_LIBRARY_FRAGMENT(rlguard, library) {
@@ -86,9 +89,9 @@ Guarded whiten(const at::Tensor& x, const Mask& mask, const WhitenOptions& optio
 
 Guarded group_normalize(const at::Tensor& scores, const SizeOrIds& groups,
                         const GroupNormalizeOptions& options) {
-  auto results = ops::Dispatch<ops::GroupNormalizeCall>::call(scores, groups.size(), groups.ids(),
-                                                              options.baseline, options.scale,
-                                                              options.eps, options.on_nonfinite);
+  auto results = ops::Dispatch<ops::GroupNormalizeCall>::call(
+      scores, groups.size(), groups.ids(), options.baseline, options.scale, options.eps,
+      options.on_nonfinite, options.weights);
   return {std::move(std::get<0>(results)), std::move(std::get<1>(results)),
           Health(std::move(std::get<2>(results)))};
 }

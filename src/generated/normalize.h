@@ -76,12 +76,12 @@ struct GroupNormalizeCall : Call {
       .name = "group_normalize",
       .arguments =
           "Tensor scores, SymInt? groups, Tensor? groups_tensor=None, str baseline='mean', bool "
-          "scale=True, float eps=1e-06, str on_nonfinite='guard'",
+          "scale=True, float eps=1e-06, str on_nonfinite='guard', Tensor? weights=None",
       .returns = "Tensor value, Tensor valid, Tensor health",
       .results = 3,
       .health = 2,
       .policy = 6};
-  enum class Baseline : uint8_t { kMean, kLeaveOneOut };
+  enum class Baseline : uint8_t { kMean, kLeaveOneOut, kRunnerUp };
 
   Input scores;
   std::optional<c10::SymInt> size;
@@ -89,10 +89,11 @@ struct GroupNormalizeCall : Call {
   Choice<Baseline> baseline;
   bool scale;
   double eps;
+  Input weights;
 
   void read(const at::Tensor& scores, std::optional<c10::SymInt> groups,
             const std::optional<at::Tensor>& groups_tensor, std::string_view baseline, bool scale,
-            double eps, std::string_view on_nonfinite);
+            double eps, std::string_view on_nonfinite, const std::optional<at::Tensor>& weights);
 };
 Tensors forward(const GroupNormalizeCall& call);
 

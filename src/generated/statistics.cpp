@@ -32,6 +32,54 @@ void MaskedMeanCall::read(const at::Tensor& x, const std::optional<at::Tensor>& 
   this->dim = checked_dim(dim, this->x);
 }
 
+void MaskedLogsumexpCall::read(const at::Tensor& x, const std::optional<at::Tensor>& mask,
+                               std::optional<int64_t> dim, std::string_view on_nonfinite,
+                               const std::optional<at::Tensor>& offsets,
+                               std::optional<std::string_view> group) {
+  mask_ = mask;
+  on_nonfinite_ = on_nonfinite;
+  offsets_ = offsets;
+  group_ = group;
+  this->x = tensor("x", Kinds::kNumeric, x);
+  this->dim = checked_dim(dim, this->x);
+}
+
+void MaskedQuantileCall::read(const at::Tensor& x, std::optional<double> q,
+                              const std::optional<at::Tensor>& q_tensor,
+                              const std::optional<at::Tensor>& mask, std::optional<int64_t> dim,
+                              std::string_view on_nonfinite,
+                              const std::optional<at::Tensor>& offsets,
+                              std::optional<std::string_view> group) {
+  mask_ = mask;
+  on_nonfinite_ = on_nonfinite;
+  offsets_ = offsets;
+  group_ = group;
+  this->x = tensor("x", Kinds::kNumeric, x);
+  this->q = {"q", q, q_tensor.value_or(at::Tensor())};
+  this->dim = checked_dim(dim, this->x);
+}
+
+void MaskedHistogramCall::read(const at::Tensor& x, const at::Tensor& edges,
+                               const std::optional<at::Tensor>& mask, std::string_view on_nonfinite,
+                               std::optional<std::string_view> group) {
+  mask_ = mask;
+  on_nonfinite_ = on_nonfinite;
+  group_ = group;
+  this->x = tensor("x", Kinds::kNumeric, x);
+  this->edges = edges;
+}
+
+void ExplainedVarianceCall::read(const at::Tensor& predictions, const at::Tensor& targets,
+                                 const std::optional<at::Tensor>& mask,
+                                 std::string_view on_nonfinite,
+                                 std::optional<std::string_view> group) {
+  mask_ = mask;
+  on_nonfinite_ = on_nonfinite;
+  group_ = group;
+  this->predictions = tensor("predictions", Kinds::kNumeric, predictions);
+  this->targets = shaped_like(tensor("targets", Kinds::kNumeric, targets), this->predictions);
+}
+
 void PearsonCall::read(const at::Tensor& x, const at::Tensor& y,
                        const std::optional<at::Tensor>& mask, std::string_view on_nonfinite,
                        std::optional<std::string_view> group) {
@@ -45,6 +93,10 @@ void PearsonCall::read(const at::Tensor& x, const at::Tensor& y,
 TORCH_LIBRARY_FRAGMENT(rlguard, library) {
   Dispatch<MaskedStatsCall>::define(library);
   Dispatch<MaskedMeanCall>::define(library);
+  Dispatch<MaskedLogsumexpCall>::define(library);
+  Dispatch<MaskedQuantileCall>::define(library);
+  Dispatch<MaskedHistogramCall>::define(library);
+  Dispatch<ExplainedVarianceCall>::define(library);
   Dispatch<PearsonCall>::define(library);
 }
 
@@ -70,6 +122,34 @@ Stats masked_stats(const at::Tensor& x, const Mask& mask, const StatsOptions& op
 Reduced masked_mean(const at::Tensor& x, const Mask& mask, const MeanOptions& options) {
   auto results = ops::Dispatch<ops::MaskedMeanCall>::call(
       x, mask, options.dim, options.on_nonfinite, options.offsets, options.group.name());
+  return {std::move(std::get<0>(results)), Health(std::move(std::get<1>(results)))};
+}
+
+Reduced masked_logsumexp(const at::Tensor& x, const Mask& mask, const LogSumExpOptions& options) {
+  auto results = ops::Dispatch<ops::MaskedLogsumexpCall>::call(
+      x, mask, options.dim, options.on_nonfinite, options.offsets, options.group.name());
+  return {std::move(std::get<0>(results)), Health(std::move(std::get<1>(results)))};
+}
+
+Reduced masked_quantile(const at::Tensor& x, const NumberOrTensor& q, const Mask& mask,
+                        const QuantileOptions& options) {
+  auto results = ops::Dispatch<ops::MaskedQuantileCall>::call(
+      x, q.number(), q.tensor(), mask, options.dim, options.on_nonfinite, options.offsets,
+      options.group.name());
+  return {std::move(std::get<0>(results)), Health(std::move(std::get<1>(results)))};
+}
+
+Reduced masked_histogram(const at::Tensor& x, const at::Tensor& edges, const Mask& mask,
+                         const HistogramOptions& options) {
+  auto results = ops::Dispatch<ops::MaskedHistogramCall>::call(x, edges, mask, options.on_nonfinite,
+                                                               options.group.name());
+  return {std::move(std::get<0>(results)), Health(std::move(std::get<1>(results)))};
+}
+
+Reduced explained_variance(const at::Tensor& predictions, const at::Tensor& targets,
+                           const Mask& mask, const ExplainedVarianceOptions& options) {
+  auto results = ops::Dispatch<ops::ExplainedVarianceCall>::call(
+      predictions, targets, mask, options.on_nonfinite, options.group.name());
   return {std::move(std::get<0>(results)), Health(std::move(std::get<1>(results)))};
 }
 

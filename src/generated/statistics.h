@@ -42,7 +42,8 @@ struct MaskedMeanCall : Call {
       .health = 1,
       .policy = 3,
       .inputs = 0b1,
-      .outputs = 0b1};
+      .outputs = 0b1,
+      .twice = true};
 
   Input x;
   std::optional<int64_t> dim;
@@ -53,6 +54,94 @@ struct MaskedMeanCall : Call {
 };
 Tensors forward(const MaskedMeanCall& call);
 Tensors backward(const MaskedMeanCall& call);
+Tensors differentiable_backward(const MaskedMeanCall& call, UnitGradients unit);
+
+struct MaskedLogsumexpCall : Call {
+  static constexpr Operator kOperator{
+      .name = "masked_logsumexp",
+      .arguments =
+          "Tensor x, Tensor? mask=None, int? dim=None, str on_nonfinite='guard', Tensor? "
+          "offsets=None, str? group=None",
+      .returns = "Tensor value, Tensor health, Tensor sums",
+      .results = 3,
+      .health = 1,
+      .policy = 3,
+      .inputs = 0b1,
+      .outputs = 0b1,
+      .saved = 0b100};
+
+  Input x;
+  std::optional<int64_t> dim;
+
+  void read(const at::Tensor& x, const std::optional<at::Tensor>& mask, std::optional<int64_t> dim,
+            std::string_view on_nonfinite, const std::optional<at::Tensor>& offsets,
+            std::optional<std::string_view> group);
+};
+Tensors forward(const MaskedLogsumexpCall& call);
+Tensors backward(const MaskedLogsumexpCall& call);
+
+struct MaskedQuantileCall : Call {
+  static constexpr Operator kOperator{
+      .name = "masked_quantile",
+      .arguments =
+          "Tensor x, float? q, Tensor? q_tensor=None, Tensor? mask=None, int? dim=None, str "
+          "on_nonfinite='guard', Tensor? offsets=None, str? group=None",
+      .returns = "Tensor value, Tensor health, Tensor neighbours",
+      .results = 3,
+      .health = 1,
+      .policy = 5,
+      .inputs = 0b1,
+      .outputs = 0b1,
+      .saved = 0b100};
+
+  Input x;
+  Setting q;
+  std::optional<int64_t> dim;
+
+  void read(const at::Tensor& x, std::optional<double> q, const std::optional<at::Tensor>& q_tensor,
+            const std::optional<at::Tensor>& mask, std::optional<int64_t> dim,
+            std::string_view on_nonfinite, const std::optional<at::Tensor>& offsets,
+            std::optional<std::string_view> group);
+};
+Tensors forward(const MaskedQuantileCall& call);
+Tensors backward(const MaskedQuantileCall& call);
+
+struct MaskedHistogramCall : Call {
+  static constexpr Operator kOperator{
+      .name = "masked_histogram",
+      .arguments =
+          "Tensor x, Tensor edges, Tensor? mask=None, str on_nonfinite='guard', str? group=None",
+      .returns = "Tensor value, Tensor health",
+      .results = 2,
+      .health = 1,
+      .policy = 3};
+
+  Input x;
+  at::Tensor edges;
+
+  void read(const at::Tensor& x, const at::Tensor& edges, const std::optional<at::Tensor>& mask,
+            std::string_view on_nonfinite, std::optional<std::string_view> group);
+};
+Tensors forward(const MaskedHistogramCall& call);
+
+struct ExplainedVarianceCall : Call {
+  static constexpr Operator kOperator{.name = "explained_variance",
+                                      .arguments =
+                                          "Tensor predictions, Tensor targets, Tensor? mask=None, "
+                                          "str on_nonfinite='guard', str? group=None",
+                                      .returns = "Tensor value, Tensor health",
+                                      .results = 2,
+                                      .health = 1,
+                                      .policy = 3};
+
+  Input predictions;
+  Input targets;
+
+  void read(const at::Tensor& predictions, const at::Tensor& targets,
+            const std::optional<at::Tensor>& mask, std::string_view on_nonfinite,
+            std::optional<std::string_view> group);
+};
+Tensors forward(const ExplainedVarianceCall& call);
 
 struct PearsonCall : Call {
   static constexpr Operator kOperator{

@@ -6,13 +6,13 @@
 
 namespace rlguard::ops {
 
-void TokenLogProbsCall::read(const at::Tensor& logits, const at::Tensor& tokens,
-                             const std::optional<at::Tensor>& mask,
-                             std::optional<double> temperature,
-                             const std::optional<at::Tensor>& temperature_tensor,
-                             int64_t ignore_index, bool entropy, bool inplace_backward,
-                             std::string_view on_nonfinite, std::optional<std::string_view> group,
-                             const std::optional<std::vector<int64_t>>& shard) {
+void TokenLogProbsCall::read(
+    const at::Tensor& logits, const at::Tensor& tokens, const std::optional<at::Tensor>& mask,
+    std::optional<double> temperature, const std::optional<at::Tensor>& temperature_tensor,
+    int64_t ignore_index, bool entropy, bool inplace_backward, std::string_view on_nonfinite,
+    std::optional<std::string_view> group, const std::optional<std::vector<int64_t>>& shard,
+    const std::optional<at::Tensor>& support, const std::optional<at::Tensor>& support_offsets,
+    std::optional<double> softcap, double logit_scale) {
   mask_ = mask;
   on_nonfinite_ = on_nonfinite;
   group_ = group;
@@ -23,6 +23,12 @@ void TokenLogProbsCall::read(const at::Tensor& logits, const at::Tensor& tokens,
   this->entropy = entropy;
   this->inplace_backward = inplace_backward;
   this->shard = shard;
+  this->support = support;
+  this->support_offsets = support_offsets;
+  this->softcap = number("softcap", softcap, {1e-06, 1000000.0, false, "from 1e-06 to 1e+06"})
+                      .value_or(math::kInfinity);
+  this->logit_scale =
+      number("logit_scale", logit_scale, {1e-06, 1000000.0, false, "from 1e-06 to 1e+06"});
 }
 
 void LinearTokenLogProbsCall::read(const at::Tensor& hidden, const at::Tensor& weight,
@@ -31,8 +37,10 @@ void LinearTokenLogProbsCall::read(const at::Tensor& hidden, const at::Tensor& w
                                    std::optional<double> temperature,
                                    const std::optional<at::Tensor>& temperature_tensor,
                                    int64_t ignore_index, bool entropy,
-                                   std::optional<int64_t> chunk_size,
-                                   std::string_view on_nonfinite) {
+                                   std::optional<int64_t> chunk_size, std::string_view on_nonfinite,
+                                   const std::optional<at::Tensor>& support,
+                                   const std::optional<at::Tensor>& support_offsets,
+                                   std::optional<double> softcap, double logit_scale) {
   mask_ = mask;
   on_nonfinite_ = on_nonfinite;
   this->hidden = tensor("hidden", Kinds::kFloating, hidden);
@@ -43,6 +51,12 @@ void LinearTokenLogProbsCall::read(const at::Tensor& hidden, const at::Tensor& w
   this->ignore_index = ignore_index;
   this->entropy = entropy;
   this->chunk_size = chunk_size;
+  this->support = support;
+  this->support_offsets = support_offsets;
+  this->softcap = number("softcap", softcap, {1e-06, 1000000.0, false, "from 1e-06 to 1e+06"})
+                      .value_or(math::kInfinity);
+  this->logit_scale =
+      number("logit_scale", logit_scale, {1e-06, 1000000.0, false, "from 1e-06 to 1e+06"});
 }
 
 void CategoricalKlCall::read(const at::Tensor& p_logits, const at::Tensor& q_logits,
@@ -54,11 +68,24 @@ void CategoricalKlCall::read(const at::Tensor& p_logits, const at::Tensor& q_log
 }
 
 void CategoricalJsCall::read(const at::Tensor& p_logits, const at::Tensor& q_logits,
-                             const std::optional<at::Tensor>& mask, std::string_view on_nonfinite) {
+                             const std::optional<at::Tensor>& mask, std::string_view on_nonfinite,
+                             double beta) {
   mask_ = mask;
   on_nonfinite_ = on_nonfinite;
   this->p_logits = as_logits(tensor("p_logits", Kinds::kFloating, p_logits));
   this->q_logits = shaped_like(tensor("q_logits", Kinds::kFloating, q_logits), this->p_logits);
+  this->beta = number("beta", beta, {0.001, 0.999, false, "from 0.001 to 0.999"});
+}
+
+void TopKKlCall::read(const at::Tensor& logits, const at::Tensor& teacher_tokens,
+                      const at::Tensor& teacher_log_probs, const std::optional<at::Tensor>& mask,
+                      std::string_view on_nonfinite) {
+  mask_ = mask;
+  on_nonfinite_ = on_nonfinite;
+  this->logits = as_logits(tensor("logits", Kinds::kFloating, logits));
+  this->teacher_tokens = tensor("teacher_tokens", Kinds::kInteger, teacher_tokens);
+  this->teacher_log_probs = shaped_like(
+      tensor("teacher_log_probs", Kinds::kFloating, teacher_log_probs), this->teacher_tokens);
 }
 
 void SampleCall::read(const at::Tensor& logits, std::optional<double> temperature,
@@ -67,7 +94,8 @@ void SampleCall::read(const at::Tensor& logits, std::optional<double> temperatur
                       std::optional<double> top_p, const std::optional<at::Tensor>& top_p_tensor,
                       std::optional<double> min_p, const std::optional<at::Tensor>& min_p_tensor,
                       const std::optional<at::Generator>& generator, int64_t fallback_token,
-                      std::string_view on_nonfinite) {
+                      std::string_view on_nonfinite, const std::optional<at::Tensor>& support,
+                      const std::optional<at::Tensor>& support_offsets, bool return_support) {
   on_nonfinite_ = on_nonfinite;
   this->logits = as_logits(tensor("logits", Kinds::kFloating, logits));
   this->temperature = {"temperature",
@@ -84,6 +112,9 @@ void SampleCall::read(const at::Tensor& logits, std::optional<double> temperatur
                  min_p_tensor.value_or(at::Tensor())};
   this->generator = generator;
   this->fallback_token = fallback_token;
+  this->support = support;
+  this->support_offsets = support_offsets;
+  this->return_support = return_support;
 }
 
 TORCH_LIBRARY_FRAGMENT(rlguard, library) {
@@ -91,6 +122,7 @@ TORCH_LIBRARY_FRAGMENT(rlguard, library) {
   Dispatch<LinearTokenLogProbsCall>::define(library);
   Dispatch<CategoricalKlCall>::define(library);
   Dispatch<CategoricalJsCall>::define(library);
+  Dispatch<TopKKlCall>::define(library);
   Dispatch<SampleCall>::define(library);
 }
 
@@ -103,7 +135,8 @@ TokenLogProbs token_log_probs(const at::Tensor& logits, const at::Tensor& tokens
   auto results = ops::Dispatch<ops::TokenLogProbsCall>::call(
       logits, tokens, mask, options.temperature.number(), options.temperature.tensor(),
       options.ignore_index, options.entropy, options.inplace_backward, options.on_nonfinite,
-      options.group.name(), ops::as_list(options.shard));
+      options.group.name(), ops::as_list(options.shard), options.support, options.support_offsets,
+      options.softcap, options.logit_scale);
   return {std::move(std::get<0>(results)), std::move(std::get<1>(results)),
           std::move(std::get<2>(results)), Health(std::move(std::get<3>(results)))};
 }
@@ -114,7 +147,8 @@ TokenLogProbs linear_token_log_probs(const at::Tensor& hidden, const at::Tensor&
   auto results = ops::Dispatch<ops::LinearTokenLogProbsCall>::call(
       hidden, weight, tokens, mask, options.bias, options.temperature.number(),
       options.temperature.tensor(), options.ignore_index, options.entropy, options.chunk_size,
-      options.on_nonfinite);
+      options.on_nonfinite, options.support, options.support_offsets, options.softcap,
+      options.logit_scale);
   return {std::move(std::get<0>(results)), std::move(std::get<1>(results)),
           std::move(std::get<2>(results)), Health(std::move(std::get<3>(results)))};
 }
@@ -128,9 +162,18 @@ Guarded categorical_kl(const at::Tensor& p_logits, const at::Tensor& q_logits, c
 }
 
 Guarded categorical_js(const at::Tensor& p_logits, const at::Tensor& q_logits, const Mask& mask,
-                       const GuardOptions& options) {
-  auto results =
-      ops::Dispatch<ops::CategoricalJsCall>::call(p_logits, q_logits, mask, options.on_nonfinite);
+                       const JsOptions& options) {
+  auto results = ops::Dispatch<ops::CategoricalJsCall>::call(p_logits, q_logits, mask,
+                                                             options.on_nonfinite, options.beta);
+  return {std::move(std::get<0>(results)), std::move(std::get<1>(results)),
+          Health(std::move(std::get<2>(results)))};
+}
+
+Guarded top_k_kl(const at::Tensor& logits, const at::Tensor& teacher_tokens,
+                 const at::Tensor& teacher_log_probs, const Mask& mask,
+                 const GuardOptions& options) {
+  auto results = ops::Dispatch<ops::TopKKlCall>::call(logits, teacher_tokens, teacher_log_probs,
+                                                      mask, options.on_nonfinite);
   return {std::move(std::get<0>(results)), std::move(std::get<1>(results)),
           Health(std::move(std::get<2>(results)))};
 }
@@ -140,9 +183,10 @@ Sampled sample(const at::Tensor& logits, const SampleOptions& options) {
       logits, options.temperature.number(), options.temperature.tensor(), options.top_k.number(),
       options.top_k.tensor(), options.top_p.number(), options.top_p.tensor(),
       options.min_p.number(), options.min_p.tensor(), options.generator, options.fallback_token,
-      options.on_nonfinite);
+      options.on_nonfinite, options.support, options.support_offsets, options.return_support);
   return {std::move(std::get<0>(results)), std::move(std::get<1>(results)),
-          std::move(std::get<2>(results)), Health(std::move(std::get<3>(results)))};
+          std::move(std::get<2>(results)), Health(std::move(std::get<3>(results))),
+          std::move(std::get<4>(results))};
 }
 
 }  // namespace rlguard

@@ -11,14 +11,17 @@ struct TokenLogProbsCall : Call {
       .arguments =
           "Tensor logits, Tensor tokens, Tensor? mask=None, float? temperature=1.0, Tensor? "
           "temperature_tensor=None, int ignore_index=-100, bool entropy=True, bool "
-          "inplace_backward=False, str on_nonfinite='guard', str? group=None, int[]? shard=None",
+          "inplace_backward=False, str on_nonfinite='guard', str? group=None, int[]? shard=None, "
+          "Tensor? support=None, Tensor? support_offsets=None, float? softcap=None, float "
+          "logit_scale=1.0",
       .returns = "Tensor value, Tensor entropy, Tensor valid, Tensor health, Tensor state",
       .results = 5,
       .health = 3,
       .policy = 8,
       .inputs = 0b10001,
       .outputs = 0b11,
-      .saved = 0b10000};
+      .saved = 0b10000,
+      .twice = true};
 
   Input logits;
   Input tokens;
@@ -27,16 +30,23 @@ struct TokenLogProbsCall : Call {
   bool entropy;
   bool inplace_backward;
   std::optional<std::vector<int64_t>> shard;
+  std::optional<at::Tensor> support;
+  std::optional<at::Tensor> support_offsets;
+  double softcap;
+  double logit_scale;
 
   void read(const at::Tensor& logits, const at::Tensor& tokens,
             const std::optional<at::Tensor>& mask, std::optional<double> temperature,
             const std::optional<at::Tensor>& temperature_tensor, int64_t ignore_index, bool entropy,
             bool inplace_backward, std::string_view on_nonfinite,
-            std::optional<std::string_view> group,
-            const std::optional<std::vector<int64_t>>& shard);
+            std::optional<std::string_view> group, const std::optional<std::vector<int64_t>>& shard,
+            const std::optional<at::Tensor>& support,
+            const std::optional<at::Tensor>& support_offsets, std::optional<double> softcap,
+            double logit_scale);
 };
 Tensors forward(const TokenLogProbsCall& call);
 Tensors backward(const TokenLogProbsCall& call);
+Tensors differentiable_backward(const TokenLogProbsCall& call, UnitGradients unit);
 
 struct LinearTokenLogProbsCall : Call {
   static constexpr Operator kOperator{
@@ -44,14 +54,16 @@ struct LinearTokenLogProbsCall : Call {
       .arguments =
           "Tensor hidden, Tensor weight, Tensor tokens, Tensor? mask=None, Tensor? bias=None, "
           "float? temperature=1.0, Tensor? temperature_tensor=None, int ignore_index=-100, bool "
-          "entropy=True, int? chunk_size=None, str on_nonfinite='guard'",
+          "entropy=True, int? chunk_size=None, str on_nonfinite='guard', Tensor? support=None, "
+          "Tensor? support_offsets=None, float? softcap=None, float logit_scale=1.0",
       .returns = "Tensor value, Tensor entropy, Tensor valid, Tensor health, Tensor state",
       .results = 5,
       .health = 3,
       .policy = 10,
       .inputs = 0b1010011,
       .outputs = 0b11,
-      .saved = 0b10000};
+      .saved = 0b10000,
+      .twice = true};
 
   Input hidden;
   Input weight;
@@ -61,15 +73,22 @@ struct LinearTokenLogProbsCall : Call {
   int64_t ignore_index;
   bool entropy;
   std::optional<int64_t> chunk_size;
+  std::optional<at::Tensor> support;
+  std::optional<at::Tensor> support_offsets;
+  double softcap;
+  double logit_scale;
 
   void read(const at::Tensor& hidden, const at::Tensor& weight, const at::Tensor& tokens,
             const std::optional<at::Tensor>& mask, const std::optional<at::Tensor>& bias,
             std::optional<double> temperature, const std::optional<at::Tensor>& temperature_tensor,
             int64_t ignore_index, bool entropy, std::optional<int64_t> chunk_size,
-            std::string_view on_nonfinite);
+            std::string_view on_nonfinite, const std::optional<at::Tensor>& support,
+            const std::optional<at::Tensor>& support_offsets, std::optional<double> softcap,
+            double logit_scale);
 };
 Tensors forward(const LinearTokenLogProbsCall& call);
 Tensors backward(const LinearTokenLogProbsCall& call);
+Tensors differentiable_backward(const LinearTokenLogProbsCall& call, UnitGradients unit);
 
 struct CategoricalKlCall : Call {
   static constexpr Operator kOperator{
@@ -92,12 +111,14 @@ struct CategoricalKlCall : Call {
 };
 Tensors forward(const CategoricalKlCall& call);
 Tensors backward(const CategoricalKlCall& call);
-Tensors differentiable_backward(const CategoricalKlCall& call);
+Tensors differentiable_backward(const CategoricalKlCall& call, UnitGradients unit);
 
 struct CategoricalJsCall : Call {
   static constexpr Operator kOperator{
       .name = "categorical_js",
-      .arguments = "Tensor p_logits, Tensor q_logits, Tensor? mask=None, str on_nonfinite='guard'",
+      .arguments =
+          "Tensor p_logits, Tensor q_logits, Tensor? mask=None, str on_nonfinite='guard', float "
+          "beta=0.5",
       .returns = "Tensor value, Tensor valid, Tensor health, Tensor normalizers, Tensor halves",
       .results = 5,
       .health = 2,
@@ -109,13 +130,39 @@ struct CategoricalJsCall : Call {
 
   Input p_logits;
   Input q_logits;
+  double beta;
 
   void read(const at::Tensor& p_logits, const at::Tensor& q_logits,
-            const std::optional<at::Tensor>& mask, std::string_view on_nonfinite);
+            const std::optional<at::Tensor>& mask, std::string_view on_nonfinite, double beta);
 };
 Tensors forward(const CategoricalJsCall& call);
 Tensors backward(const CategoricalJsCall& call);
-Tensors differentiable_backward(const CategoricalJsCall& call);
+Tensors differentiable_backward(const CategoricalJsCall& call, UnitGradients unit);
+
+struct TopKKlCall : Call {
+  static constexpr Operator kOperator{
+      .name = "top_k_kl",
+      .arguments =
+          "Tensor logits, Tensor teacher_tokens, Tensor teacher_log_probs, Tensor? mask=None, str "
+          "on_nonfinite='guard'",
+      .returns = "Tensor value, Tensor valid, Tensor health, Tensor state",
+      .results = 4,
+      .health = 2,
+      .policy = 4,
+      .inputs = 0b1,
+      .outputs = 0b1,
+      .saved = 0b1000};
+
+  Input logits;
+  Input teacher_tokens;
+  Input teacher_log_probs;
+
+  void read(const at::Tensor& logits, const at::Tensor& teacher_tokens,
+            const at::Tensor& teacher_log_probs, const std::optional<at::Tensor>& mask,
+            std::string_view on_nonfinite);
+};
+Tensors forward(const TopKKlCall& call);
+Tensors backward(const TopKKlCall& call);
 
 struct SampleCall : Call {
   static constexpr Operator kOperator{
@@ -124,9 +171,10 @@ struct SampleCall : Call {
           "Tensor logits, float? temperature=1.0, Tensor? temperature_tensor=None, float? "
           "top_k=None, Tensor? top_k_tensor=None, float? top_p=None, Tensor? top_p_tensor=None, "
           "float? min_p=None, Tensor? min_p_tensor=None, Generator? generator=None, int "
-          "fallback_token=0, str on_nonfinite='guard'",
-      .returns = "Tensor value, Tensor log_prob, Tensor valid, Tensor health",
-      .results = 4,
+          "fallback_token=0, str on_nonfinite='guard', Tensor? support=None, Tensor? "
+          "support_offsets=None, bool return_support=False",
+      .returns = "Tensor value, Tensor log_prob, Tensor valid, Tensor health, Tensor support",
+      .results = 5,
       .health = 3,
       .policy = 11,
       .random = true};
@@ -138,6 +186,9 @@ struct SampleCall : Call {
   Setting min_p;
   std::optional<at::Generator> generator;
   int64_t fallback_token;
+  std::optional<at::Tensor> support;
+  std::optional<at::Tensor> support_offsets;
+  bool return_support;
 
   void read(const at::Tensor& logits, std::optional<double> temperature,
             const std::optional<at::Tensor>& temperature_tensor, std::optional<double> top_k,
@@ -145,7 +196,8 @@ struct SampleCall : Call {
             const std::optional<at::Tensor>& top_p_tensor, std::optional<double> min_p,
             const std::optional<at::Tensor>& min_p_tensor,
             const std::optional<at::Generator>& generator, int64_t fallback_token,
-            std::string_view on_nonfinite);
+            std::string_view on_nonfinite, const std::optional<at::Tensor>& support,
+            const std::optional<at::Tensor>& support_offsets, bool return_support);
 };
 Tensors forward(const SampleCall& call);
 

@@ -1,5 +1,6 @@
 #include "generated/log_ratio.h"
 #include "rlguard/math/formulas/log_ratio.h"
+#include "runtime/composite.h"
 #include "runtime/packing.h"
 
 namespace rlguard::ops {
@@ -25,6 +26,12 @@ Tensors backward(const MaskedLogRatioCall& call) {
   job.inputs.push_back(call.gradient(0));
   return run_gradient<math::LogRatioGradient>(
       job, {call.clamp}, {call.gradient_for(0, call.log_p), call.gradient_for(1, call.log_q)});
+}
+
+Tensors differentiable_backward(const MaskedLogRatioCall& call, UnitGradients unit_gradients) {
+  Tensors gradients = unit_gradients();
+  for (at::Tensor& each : gradients) each = scaled_gradient(each, call.gradient(0).tensor);
+  return gradients;
 }
 
 }  // namespace rlguard::ops

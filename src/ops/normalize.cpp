@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "generated/normalize.h"
+#include "rlguard/math/formulas/normalize/baselines.h"
 #include "rlguard/math/formulas/normalize/standardize.h"
 #include "rlguard/math/formulas/normalize/unit_vector.h"
 #include "runtime/packing.h"
@@ -73,9 +74,12 @@ Tensors backward(const WhitenCall& call) {
 
 Tensors forward(const GroupNormalizeCall& call) {
   const Input& scores = call.scores;
-  const math::GroupNormalize::Params params{
-      call.eps, call.baseline.value == GroupNormalizeCall::Baseline::kLeaveOneOut, call.scale};
-  Job job{.guard = call.guard(), .float64 = has_float64(scores), .shown = scores.tensor};
+  using enum GroupNormalizeCall::Baseline;
+  const GroupNormalizeCall::Baseline baseline = call.baseline.value;
+  const Input& weights = call.weights;
+  if (weights.tensor.defined() && baseline != kMean)
+    call.refuse("weights", "go with baseline 'mean'", c10::str("'", call.baseline.text, "'"));
+  Job job{.guard = call.guard(), .float64 = has_float64({scores, weights}), .shown = scores.tensor};
 
   const c10::SymInt count = scores.tensor.sym_numel();
   c10::SymDimVector sizes{count};
@@ -103,7 +107,15 @@ Tensors forward(const GroupNormalizeCall& call) {
   job.inputs = {{grouped(scores.tensor), scores.name}};
   job.outputs = {grouped(value)};
   job.valid = grouped(valid);
-  return {value, valid, run<math::GroupNormalize>(job, params)};
+  if (!weights.tensor.defined() && baseline != kRunnerUp) {
+    return {value, valid,
+            run<math::GroupNormalize>(job, {call.eps, baseline == kLeaveOneOut, call.scale})};
+  }
+  const Job whole{.guard = job.guard, .inputs = {scores, weights}};
+  job.whole = &whole;
+  job.inputs.push_back(weights.tensor.defined() ? Input{grouped(weights.tensor)} : weights);
+  return {value, valid,
+          run<math::GroupBaseline>(job, {call.eps, baseline == kRunnerUp, call.scale})};
 }
 
 }  // namespace rlguard::ops

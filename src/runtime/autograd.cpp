@@ -1,7 +1,10 @@
 #include "runtime/autograd.h"
 
+#include <ATen/FuncTorchTLS.h>
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/where.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -40,7 +43,7 @@ struct GuardedOp : torch::autograd::Function<GuardedOp> {
   static Tensors forward(AutogradContext* context, at::TensorList inputs, Invocation* call) {
     const ops::Operator& op = call->op;
     auto& [tensors, options] = call->arguments;
-    call->results = call->forward();
+    if (call->results.empty()) call->results = call->forward();
     Tensors outputs;
     if (op.written != 0) context->mark_dirty(outputs = {inputs[0]});
     for (size_t k = 0; k < call->results.size(); ++k) {
@@ -82,6 +85,27 @@ struct GuardedOp : torch::autograd::Function<GuardedOp> {
   }
 };
 
+namespace {
+
+/// torch.func refuses a C++ Function, whose forward would run above its transforms. So the operator
+/// first goes through them as any other does, and the Function then only adds the node.
+Tensors apply(at::TensorList inputs, Invocation& call) {
+  if (!c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode) &&
+      !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode)) {
+    return GuardedOp::apply(inputs, &call);
+  }
+  call.results = call.forward();
+  auto& transforms = at::functorch::functorchTLSAccessor();
+  auto held = std::move(transforms);
+  const c10::impl::ExcludeDispatchKeyGuard plain(
+      c10::DispatchKeySet{c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+                          c10::DispatchKey::FuncTorchDynamicLayerBackMode});
+  const auto restore = c10::make_scope_exit([&] { transforms = std::move(held); });
+  return GuardedOp::apply(inputs, &call);
+}
+
+}  // namespace
+
 bool ops::needs_recording(const Operator& op, c10::ArrayRef<at::Tensor> inputs) {
   bool records = false;
   for (const at::Tensor& input : inputs) {
@@ -105,7 +129,7 @@ Tensors ops::record(const Operator& op, c10::ArrayRef<at::Tensor> inputs, SavedA
   if (inputs[0].requires_grad() && is_expendable(inputs[0])) call.needs |= Call::kMayOverwrite;
   // Autograd itself would only object after the tensor had been overwritten.
   if (op.written != 0) torch::autograd::check_inplace(inputs[0], true);
-  Tensors outputs = GuardedOp::apply(at::TensorList(tracked), &call);
+  Tensors outputs = apply(tracked, call);
   // The differentiable results come first.
   for (int k = 0; k < std::popcount(op.outputs); ++k) {
     if (call.results[k].defined()) call.results[k] = std::move(outputs[k]);
@@ -115,10 +139,11 @@ Tensors ops::record(const Operator& op, c10::ArrayRef<at::Tensor> inputs, SavedA
 
 Tensors ops::with_history(Tensors gradients, const Tensors& composite) {
   for (size_t k = 0; k < composite.size(); ++k) {
-    if (!gradients[k].defined()) continue;
-    const at::Tensor tracked = composite[k].to(gradients[k].scalar_type(), false, true);
-    tracked.tensor_data().copy_(gradients[k]);
-    gradients[k] = tracked;
+    at::Tensor& gradient = gradients[k];
+    if (!gradient.defined()) continue;
+    const at::Tensor own = composite[k].sum_to_size_symint(gradient.sym_sizes());
+    const at::Tensor tracked = at::where(own.isfinite(), own, 0);
+    gradient = gradient.sub(tracked.detach().sub(tracked).to(gradient.scalar_type()));
   }
   return gradients;
 }

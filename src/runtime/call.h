@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
+#include <c10/util/FunctionRef.h>
 
 #include <initializer_list>
 #include <string>
@@ -32,6 +33,9 @@ struct Choice {
   Enum value;
   std::string_view text;
 };
+
+/// Runs the backward kernel for incoming gradients of 1.
+using UnitGradients = c10::function_ref<Tensors()>;
 
 class Call {
  public:
@@ -65,6 +69,8 @@ class Call {
 
   /// Undefined if there is none. With `per_row`, it lacks the data's last dimension.
   at::Tensor mask(const Input& data, bool per_row = false) const;
+  /// -1 if there is none.
+  int64_t mask_rank() const { return mask_.has_value() && mask_->defined() ? mask_->dim() : -1; }
   /// Refuses a mask or episode flags that are none; on a device, leaves that to the call's kernels.
   /// `argument` is one of a kernels::Culprit's.
   void check_flags(const at::Tensor& flags, int argument) const;

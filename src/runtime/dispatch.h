@@ -48,6 +48,10 @@ Tensors to_vector(std::tuple<T...> tuple) {
   return tensors;
 }
 
+inline std::optional<at::Tensor> ones_for(const std::optional<at::Tensor>& x) {
+  return x.has_value() && x->defined() ? x->new_ones_symint(x->sym_sizes()) : x;
+}
+
 template <class C>
 inline constexpr int kOutputsOf = std::max(std::popcount(C::kOperator.outputs), 1);
 
@@ -177,16 +181,21 @@ class Dispatch<C, void (C::*)(A...), std::index_sequence<K...>> {
 
   static Gradients backward_with_autograd(int64_t needs, Repeated<K, const Optional&>... context,
                                           A... arguments) {
-    Tensors composite;
-    if (any_needs_gradient(context..., arguments...)) {
-      const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-      composite = differentiable_backward(backward_call(needs, context..., arguments...));
-    }
-    Tensors gradients = [&] {
+    const bool records = any_needs_gradient(context..., arguments...);
+    const auto run_kernel = [&](const auto&... given) {
+      // Or an outer transform of torch.func would record the same derivative again.
+      const at::AutoGradMode mode(at::GradMode::is_enabled() && !records);
       const at::AutoDispatchBelowADInplaceOrView below;
-      return to_vector(dispatch_backward(needs, context..., arguments...));
-    }();
-    return to_tuple<kGradients>(with_history(std::move(gradients), composite));
+      return to_vector(dispatch_backward(needs, given..., arguments...));
+    };
+    if (!records) return to_tuple<kGradients>(run_kernel(context...));
+    const auto unit = [&] {
+      return run_kernel((K < kOutputsOf<C> ? ones_for(context) : context)...);
+    };
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const Tensors composite =
+        differentiable_backward(backward_call(needs, context..., arguments...), unit);
+    return to_tuple<kGradients>(with_history(run_kernel(context...), composite));
   }
 };
 // NOLINTEND(performance-unnecessary-value-param)

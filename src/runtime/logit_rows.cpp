@@ -1,8 +1,12 @@
 #include "runtime/logit_rows.h"
 
+#include <ATen/ops/arange.h>
+
 #include <cmath>
 
 namespace rlguard::ops {
+
+using Indices = c10::List<std::optional<at::Tensor>>;
 
 Input row_setting(const Call& call, const Setting& given, Kinds kinds, double absent,
                   const Input& logits) {
@@ -43,6 +47,22 @@ at::Tensor room_for_row_gradients(const Job& job) {
 void sum_row_gradients(const at::Tensor& rows, const at::Tensor& gradient) {
   const bool column = gradient.dim() > rows.dim();
   gradient.copy_((column ? rows.unsqueeze(-1) : rows).sum_to_size_symint(gradient.sym_sizes()));
+}
+
+void add_along_rows(const at::Tensor& target, const at::Tensor& index, const at::Tensor& values) {
+  if (target.is_cpu() || index.numel() == 0) {
+    target.scatter_add_(-1, index, values);
+    return;
+  }
+  const at::Tensor rows = target.view({-1, target.size(-1)});
+  const at::Tensor places = index.view({rows.size(0), -1});
+  rows.index_put_(Indices{at::arange(rows.size(0), index.options()).unsqueeze(1), places},
+                  values.view_as(places), /*accumulate=*/true);
+}
+
+void add_to_rows(const at::Tensor& target, const at::Tensor& index, const at::Tensor& rows) {
+  target.is_cpu() ? target.index_add_(0, index, rows)
+                  : target.index_put_(Indices{index}, rows, /*accumulate=*/true);
 }
 
 }  // namespace rlguard::ops

@@ -27,4 +27,9 @@ at::Tensor room_for_row_gradients(const Job& job);
 /// Adds those up into `gradient`, which has the setting's shape.
 void sum_row_gradients(const at::Tensor& rows, const at::Tensor& gradient);
 
+/// `target.scatter_add_(-1, index, values)` and `target.index_add_(0, index, rows)`, without the
+/// atomic additions whose order would change from run to run on CUDA.
+void add_along_rows(const at::Tensor& target, const at::Tensor& index, const at::Tensor& values);
+void add_to_rows(const at::Tensor& target, const at::Tensor& index, const at::Tensor& rows);
+
 }  // namespace rlguard::ops

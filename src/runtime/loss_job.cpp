@@ -68,16 +68,31 @@ bool LossJob::needs_row_counts() const {
   return reduction_.row_means || job_.guard.policy == math::Policy::kSkipRow;
 }
 
-LossJob& LossJob::only_screens(int count) {
+void skip_screening(Job& job, const at::Tensor& health, int count) {
   constexpr int64_t kWorthIt = 16384;  // Fewer positions are read faster than zeros are made.
-  if (!call_.is_backward() || !reads_without_waiting(job_.data()) ||
-      job_.data().numel() < kWorthIt ||
-      call_.saved(kHealth).contiguous().const_data_ptr<int64_t>()[kernels::kBad] > 0) {
-    return *this;
-  }
-  const at::Tensor zeros = job_.data().new_zeros({}).expand(job_.data().sizes());
-  for (int k = 0; k < count; ++k) job_.inputs[k].tensor = zeros;
+  if (!is_known_zero(health, kernels::kBad) || job.data().numel() < kWorthIt) return;
+  const at::Tensor zeros = job.data().new_zeros({}).expand(job.data().sizes());
+  for (int k = 0; k < count; ++k) job.inputs[k].tensor = zeros;
+}
+
+LossJob& LossJob::only_screens(int count) {
+  if (call_.is_backward()) skip_screening(job_, call_.saved(kHealth), count);
   return *this;
+}
+
+LossJob& LossJob::with_selection(c10::function_ref<at::Tensor()> select) {
+  selection_ = call_.is_backward() ? call_.saved(kRowFactors) : select();
+  job_.inputs.push_back({selection_});
+  return *this;
+}
+
+at::Tensor LossJob::token_weights(const Composite& batch) const {
+  at::Tensor weights = batch.used();
+  if (reduction_.per_token) return weights;
+  if (reduction_.row_means)
+    weights = weights.div(batch.spread(batch.row_sums(weights)).clamp_min(1));
+  const at::Tensor& divisor = call_.saved(kDivisor);
+  return weights.div(divisor.masked_fill(divisor.eq(0), math::kInfinity));
 }
 
 Tensors LossJob::forward(const kernels::KernelTable& loss, const void* params, int metrics,
@@ -97,7 +112,7 @@ Tensors LossJob::forward(const kernels::KernelTable& loss, const void* params, i
   if (needs_row_counts()) job_.row_used = per_row(job_, dtype);
   job_.row_outputs = {per_token ? at::Tensor() : value, divisor};
   add_row_outputs(job_, metrics);
-  const at::Tensor factors = row_factors > 0 ? stacked_per_row(job_, row_factors) : at::Tensor();
+  const at::Tensor factors = row_factors > 0 ? stacked_per_row(job_, row_factors) : selection_;
   for (int k = 0; k < row_factors; ++k) job_.saved_plans.push_back(row_of(factors, k));
   Tensors results{value, job_.valid};
   results.insert(results.end(), job_.row_outputs.end() - metrics, job_.row_outputs.end());

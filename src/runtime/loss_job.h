@@ -3,6 +3,7 @@
 
 #include "rlguard/math/token_loss.h"
 #include "runtime/call.h"
+#include "runtime/composite.h"
 
 namespace rlguard::ops {
 
@@ -37,6 +38,13 @@ class LossJob {
 
   const math::Reduction& reduction() const { return reduction_; }
 
+  const Job& job() const { return job_; }
+  /// In a backward pass: the share of each token's loss in the result.
+  at::Tensor token_weights(const Composite& batch) const;
+
+  /// Gives the loss one more input, which `select()` makes in the forward pass, and which is saved.
+  LossJob& with_selection(c10::function_ref<at::Tensor()> select);
+
   /// Says that the gradient reads the first `count` inputs only to see which positions were bad.
   LossJob& only_screens(int count);
 
@@ -64,6 +72,11 @@ class LossJob {
   math::Reduction reduction_;
   Job job_;
   bool of_difference_ = false;
+  at::Tensor selection_;
 };
+
+/// For a gradient that reads the first `count` inputs only to see which positions were bad: if the
+/// forward pass's `health` says that none was, they are not read.
+void skip_screening(Job& job, const at::Tensor& health, int count);
 
 }  // namespace rlguard::ops

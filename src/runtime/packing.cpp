@@ -32,7 +32,8 @@ Job packed(const Call& call, Job job) {
   if (data.is_meta()) return job;
   job.offsets = offsets.to(at::kLong).contiguous();
   job.unchecked_offsets = !reads_without_waiting(data);
-  if (!job.unchecked_offsets) refuse_bad_offsets(call, job.offsets, data.numel());
+  if (!job.unchecked_offsets && !call.is_backward())
+    refuse_bad_offsets(call, job.offsets, data.numel());
   return job;
 }
 

@@ -82,6 +82,10 @@ bool reads_without_waiting(const at::Tensor& tensor) {
   return backend != nullptr && backend->on_host;
 }
 
+bool is_known_zero(const at::Tensor& health, kernels::HealthWord word) {
+  return reads_without_waiting(health) && health.contiguous().const_data_ptr<int64_t>()[word] == 0;
+}
+
 at::Tensor run_formula(const kernels::KernelTable& formula, const Job& job, const void* params) {
   const at::Tensor& data = job.data();
   at::Tensor health;

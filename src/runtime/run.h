@@ -11,6 +11,9 @@ const kernels::Backend* backend_for(const at::Tensor& data);
 /// False on a device, and where a test has made the CPU stand in for one.
 bool reads_without_waiting(const at::Tensor& tensor);
 
+/// True only if the health can be read without waiting, and the given count in it is 0.
+bool is_known_zero(const at::Tensor& health, kernels::HealthWord word);
+
 /// Returns the health, unless the guard wants none.
 at::Tensor run_formula(const kernels::KernelTable& formula, const Job& job, const void* params);
 

@@ -6,7 +6,7 @@
 #include <numeric>
 
 #include "kernels/host.h"
-#include "rlguard/math/formulas/statistics.h"
+#include "rlguard/math/formulas/statistics/statistics.h"
 
 namespace rlguard::test {
 namespace {

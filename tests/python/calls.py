@@ -39,18 +39,32 @@ class Batch:
         return dataclasses.replace(self, **fresh)
 
 
+FIRST_DERIVATIVE_ONLY = (
+    *("temperature", "l2_normalize", "whiten", "stats", "packed_stats", "pearson"),
+    *("running_normalize", "log1mexp", "quantile", "logsumexp", "top_k_kl"),
+)
+
+
 @dataclasses.dataclass(frozen=True)
 class Call:
     name: str
     run: Callable
     differentiable: tuple[str, ...] = ("x",)
-    twice: bool = False  # It has second derivatives.
     surrogate: bool = False  # The gradient is by design not the value's; the parity tests check it.
+
+    @property
+    def twice(self):
+        """Whether it has second derivatives."""
+        return bool(self.differentiable) and not self.name.startswith(FIRST_DERIVATIVE_ONLY)
 
 
 def policy(kind, **options):
     """Advantages are constant along a row, where GSPO's gradient is the true one."""
     return lambda b: rlguard.policy_loss(b.x, b.y, b.rows - 1, b.mask, kind=kind, **options)
+
+
+def pairs(*tensors):
+    return [torch.cat([x, x.roll(1, 0)]) for x in tensors]
 
 
 def packed(function, *names, **options):
@@ -91,6 +105,57 @@ CALLS = [
     Call("cispo", policy("cispo"), surrogate=True),
     Call("sapo", policy("sapo", reduction="none")),
     Call("gmpo", policy("gmpo")),
+    Call("dppo", policy("dppo_kl", clip_high=0.01), surrogate=True),
+    Call("dro", policy("dro")),
+    Call("kl_cov", policy("kl_cov", cov_share=0.3)),
+    Call("clip_cov", policy("clip_cov", cov_share=0.2, cov_band=(0, 9))),
+    Call("vespo", policy("vespo"), surrogate=True),
+    Call(
+        "dpo",
+        lambda b: rlguard.preference_loss(*pairs(b.x, b.y, b.mask), label_smoothing=0.1),
+        ("x", "y"),
+    ),
+    Call("ipo", lambda b: rlguard.preference_loss(*pairs(b.x, b.y, b.mask), kind="ipo", beta=2)),
+    Call(
+        "hinge", lambda b: rlguard.preference_loss(*pairs(b.x, b.y, b.mask), kind="hinge", beta=2)
+    ),
+    Call("simpo", lambda b: rlguard.preference_loss(*pairs(b.x), None, kind="simpo")),
+    Call("orpo", lambda b: rlguard.preference_loss(*pairs(-b.x.exp()), None, kind="orpo", beta=1)),
+    Call("k2", lambda b: rlguard.kl_estimate(b.x, b.y, kind="k2", cap=0.05), ("x", "y")),
+    Call("huber", lambda b: rlguard.value_loss(b.x, None, b.y, b.mask, huber=0.3)),
+    Call("quantile", lambda b: rlguard.masked_quantile(b.x, 0.3, b.mask, dim=1)),
+    Call("quantiles", lambda b: rlguard.masked_quantile(b.x, torch.tensor([0.1, 0.7]), b.mask)),
+    Call("logsumexp", lambda b: rlguard.masked_logsumexp(b.x, b.mask, dim=0)),
+    Call("histogram", lambda b: rlguard.masked_histogram(b.x, b.rows.cumsum(0) - 3, b.mask), ()),
+    Call("explained", lambda b: rlguard.explained_variance(b.x, b.y, b.mask), ()),
+    Call("mean_dim", lambda b: rlguard.masked_mean(b.x, b.mask, dim=0)),
+    Call("group_weights", lambda b: rlguard.group_normalize(b.x, b.ids, weights=b.y.abs()), ()),
+    Call(
+        "normal",
+        lambda b: rlguard.normal_log_prob(
+            b.x, b.y, b.rows[:, None], b.mask[:, 0], sum_last_dim=True
+        ),
+        ("x", "y", "rows"),
+    ),
+    Call("entropy", lambda b: rlguard.normal_entropy(b.x, b.mask)),
+    Call("normal_kl", lambda b: rlguard.normal_kl(b.x, b.y / 2, b.y[0], b.x / 3), ("x", "y")),
+    Call("n_step", lambda b: rlguard.gae(b.x, b.y, b.mask, steps=2), ()),
+    Call("retrace", lambda b: rlguard.retrace(b.x, b.y, b.y, b.x, b.x, done=b.ids == 0), ()),
+    Call("two_hot", lambda b: rlguard.two_hot(b.x, -1, 1, 5, b.mask), ()),
+    Call("projection", lambda b: rlguard.categorical_projection(b.x.abs(), b.rows, 0.9, -2, 2), ()),
+    Call(
+        "log_probs_listed",
+        lambda b: rlguard.token_log_probs(
+            b.x, b.ids[:, 0], support=b.ids, softcap=2, logit_scale=3, temperature=b.rows
+        ),
+        ("x", "rows"),
+    ),
+    Call(
+        "linear_listed",
+        lambda b: rlguard.linear_token_log_probs(b.x, b.y, b.ids[:, 0], bias=b.rows, support=b.ids),
+        ("x", "y", "rows"),
+    ),
+    Call("top_k_kl", lambda b: rlguard.top_k_kl(b.x, b.ids - 1, -b.y.abs(), b.mask[:, 0])),
     Call("reinforce", lambda b: rlguard.policy_loss(b.x, None, b.y, b.mask, kind="reinforce")),
     Call("k3", lambda b: rlguard.kl_estimate(b.x, b.y, b.mask, cap=0.1, reduction="none")),
     Call("k1+", lambda b: rlguard.kl_estimate(b.x, b.y, b.mask, kind="k1+"), surrogate=True),
@@ -140,18 +205,23 @@ CALLS = [
         "categorical_kl",
         lambda b: rlguard.categorical_kl(b.x, b.y, b.mask[:, 0]),
         ("x", "y"),
-        twice=True,
     ),
     Call(
         "categorical_js",
-        lambda b: rlguard.categorical_js(b.x, b.y, b.mask[:, 0]),
+        lambda b: rlguard.categorical_js(b.x, b.y, b.mask[:, 0], beta=0.3),
         ("x", "y"),
-        twice=True,
     ),
     # These settings leave one token, so that calls can be compared.
-    Call("sample", lambda b: rlguard.sample(b.x, temperature=b.rows - 1, top_k=1, top_p=0.9), ()),
+    Call(
+        "sample",
+        lambda b: rlguard.sample(
+            b.x, temperature=b.rows - 1, top_k=1, top_p=0.9, support=b.ids, return_support=True
+        ),
+        (),
+    ),
     Call("packed_stats", packed(rlguard.masked_stats, "x", dim=-1)),
     Call("packed_gmpo", packed(rlguard.policy_loss, "x", "y", "y", kind="gmpo")),
+    Call("packed_mean", packed(rlguard.masked_mean, "x", dim=-1)),
     Call("packed_gae", packed(rlguard.gae, "x", "y", gamma=0.9), ()),
     Call("packed_correction", packed(rlguard.rollout_correction, "x", "y", level="sequence"), ()),
 ]

@@ -14,13 +14,36 @@ RLGUARD_INLINE BadValue<V> no_flaw() {
   return {V(kNoFault), V(0), {V(kInfinity), V(kInfinity)}};
 }
 
-/// The first NaN or +inf of input `k` in a run.
-template <class Run, class V = typename Run::Lanes>
-RLGUARD_INLINE BadValue<V> find_flaw(Run& run, int k) {
+/// How a formula reads its logits: here, input `k` as it is. AdjustedLogits is the other way.
+struct InputLogits {
+  int k = 0;
+
+  template <class At>
+  RLGUARD_INLINE auto allowed(At& at) const {
+    return at[k];
+  }
+  template <class V>
+  RLGUARD_INLINE V capped(V x) const {
+    return x;
+  }
+  template <class V>
+  RLGUARD_INLINE V up_to(V x, V /*highest*/, V /*capped_highest*/) const {
+    return x;
+  }
+  template <class V>
+  RLGUARD_INLINE V through_cap(V /*x*/, V gradient) const {
+    return gradient;
+  }
+};
+
+/// The first NaN or +inf in a run, as a fault of argument `k`.
+template <class Run, class Logits, class V = typename Run::Lanes>
+RLGUARD_INLINE BadValue<V> find_flaw(Run& run, const Logits& logits, int k) {
   BadValue<V> flaw{V(kNoFault), V(k),
-                   find_first(run, [&](auto& at) { return !(at[k] < V(kInfinity)); })};
-  run.each_rarely(
-      [&](auto& at) { at.add(flaw.kind, only(at.place() == flaw.place, fault_of(at[k]))); });
+                   find_first(run, [&](auto& at) { return !(logits.allowed(at) < V(kInfinity)); })};
+  run.each_rarely([&](auto& at) {
+    at.add(flaw.kind, only(at.place() == flaw.place, fault_of(logits.allowed(at))));
+  });
   return flaw;
 }
 
@@ -116,19 +139,22 @@ RLGUARD_INLINE Softmax<V> merge(const Softmax<V>& a, const Softmax<V>& b) {
           earlier_flaw(a.flaw, b.flaw)};
 }
 
-/// Of input `k`. The run's maximum is taken first, so that each logit costs one exponential.
-template <class Run, class V>
-RLGUARD_INLINE Softmax<V> scan_softmax(Run& run, int k, V temperature, V lowest) {
-  Softmax<V> softmax{V(-kInfinity), temperature, V(0), V(0), no_flaw<V>()};
-  run.each([&](auto& at) { at.raise(softmax.high, at[k]); });
+/// Of argument `k`. The run's maximum is taken first, so that each logit costs one exponential.
+template <class Run, class Logits, class V>
+RLGUARD_INLINE Softmax<V> scan_softmax(Run& run, const Logits& logits, int k, V temperature,
+                                       V lowest) {
+  V highest(-kInfinity);
+  run.each([&](auto& at) { at.raise(highest, logits.allowed(at)); });
+  Softmax<V> softmax{logits.capped(highest), temperature, V(0), V(0), no_flaw<V>()};
   const auto weigher =
       Weigher<V>::template of<typename Run::Real>(softmax.high, temperature, lowest);
   V sum(0), moment(0);
   run.each_in_blocks(
       [&](auto& at) {
-        const V weight = weigher.weight(at[k]);
+        const V x = logits.up_to(logits.allowed(at), highest, softmax.high);
+        const V weight = weigher.weight(x);
         at.add(sum, weight);
-        at.add(moment, weight * unless(weigher.drops(at[k]), weigher.exponent(at[k])));
+        at.add(moment, weight * unless(weigher.drops(x), weigher.exponent(x)));
       },
       [&] {
         softmax.sum = softmax.sum + sum;
@@ -136,7 +162,7 @@ RLGUARD_INLINE Softmax<V> scan_softmax(Run& run, int k, V temperature, V lowest)
         sum = moment = V(0);
       });
   // +inf has been subtracted from itself.
-  if (any(is_nan(softmax.moment))) softmax.flaw = find_flaw(run, k);
+  if (any(is_nan(softmax.moment))) softmax.flaw = find_flaw(run, logits, k);
   return softmax;
 }
 

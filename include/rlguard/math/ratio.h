@@ -32,6 +32,13 @@ RLGUARD_INLINE auto exact_cost(At& at) {
   return scaled(-at[2]) * scaled(at[3]);
 }
 
+/// A log-prob above 2^24 could bring back a factor that has underflowed, so it is made to overflow.
+template <class T, class V>
+RLGUARD_INLINE V overflowing_early(V log_prob) {
+  constexpr double kHeadroom = sizeof(T) == 4 ? 0x1p104 : 0x1p1000;
+  return log_prob * V(kHeadroom) * V(1 / kHeadroom);
+}
+
 template <class T, class V>
 class Ratio {
  public:

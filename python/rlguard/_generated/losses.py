@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from rlguard._arguments import OnNonfinite, number_or_tensor
+from rlguard._arguments import OnNonfinite, as_list, number_or_tensor
 from rlguard._generated.results import (
     Loss,
 )
@@ -36,17 +36,29 @@ def policy_loss(
     tau_neg: float = 1.05,
     on_nonfinite: OnNonfinite = "guard",
     offsets: Tensor | None = None,
+    beta: float = 0.1,
+    cov_share: float = 0.0002,
+    cov_band: tuple[float, float] | None = None,
+    vespo_k: tuple[float, float] | None = None,
+    vespo_lambda: tuple[float, float] | None = None,
 ) -> Loss:
-    """A policy-gradient loss: PPO, GSPO, CISPO, SAPO, GMPO or REINFORCE.
+    """A policy-gradient loss: PPO, or another `kind`.
 
     With no `old_log_probs` it is on-policy. `advantages` and `weights` hold a value per token or
     per row. The reduction is by default "seq_mean_token_mean" for GSPO, SAPO and GMPO, and
     "token_mean" for the others.
 
-    dual_clip: Caps the ratio where the advantage is < 0.
+    kind: "ppo", "gspo", "cispo", "sapo", "gmpo", "reinforce", "dppo_tv", "dppo_kl", "dro",
+        "clip_cov", "kl_cov", "vespo".
+    dual_clip: Caps the ratio where the advantage is < 0. DPPO caps all, by default at 20.
     clamp: On the log-ratio.
     tau_pos: SAPO's temperature where the advantage is > 0.
     tau_neg: SAPO's temperature elsewhere.
+    beta: The weight of the penalty in DRO and KL-cov.
+    cov_share: Of the tokens, for clip-cov and KL-cov.
+    cov_band: The covariances that clip-cov drops from; by default 1 to 5.
+    vespo_k: Where the advantage is > 0, and elsewhere; by default 2, 3.
+    vespo_lambda: Likewise; by default 3, 2.
     """
     results = call_packed(
         ops.policy_loss.default,
@@ -67,6 +79,11 @@ def policy_loss(
         tau_neg,
         on_nonfinite,
         offsets,
+        beta,
+        cov_share,
+        as_list(cov_band),
+        as_list(vespo_k),
+        as_list(vespo_lambda),
     )
     metrics = {}
     metrics["pg_clipfrac"] = results[2]
@@ -116,7 +133,7 @@ def kl_estimate(
 
 def value_loss(
     values: Tensor,
-    old_values: Tensor,
+    old_values: Tensor | None,
     returns: Tensor,
     mask: Tensor | None = None,
     *,
@@ -125,8 +142,14 @@ def value_loss(
     denominator: float | Tensor | None = None,
     on_nonfinite: OnNonfinite = "guard",
     offsets: Tensor | None = None,
+    huber: float | None = None,
 ) -> Loss:
-    """Half the larger squared error of the value and the clipped value."""
+    """Half the larger squared error of the value and the clipped value.
+
+    With no `old_values`, nothing is clipped.
+
+    huber: Beyond this error, the loss grows linearly.
+    """
     results = call_packed(
         ops.value_loss.default,
         (0, 1),
@@ -139,6 +162,7 @@ def value_loss(
         *number_or_tensor(denominator),
         on_nonfinite,
         offsets,
+        huber,
     )
     metrics = {}
     metrics["vf_clipfrac"] = results[2]
@@ -166,3 +190,45 @@ def aggregate(
         offsets,
     )
     return Loss(results[0], results[1], {}, Health(results[2]))
+
+
+def preference_loss(
+    log_probs: Tensor,
+    ref_log_probs: Tensor | None,
+    mask: Tensor | None = None,
+    *,
+    kind: str = "dpo",
+    beta: float = 0.1,
+    label_smoothing: float = 0.0,
+    margin: float = 0.5,
+    on_nonfinite: OnNonfinite = "guard",
+    offsets: Tensor | None = None,
+) -> Loss:
+    """The mean loss of pairs of responses, from the log-probs of their tokens.
+
+    The chosen rows come first, and then their rejected rows. A pair with an empty side is left
+    out. "simpo" and "orpo" take no `ref_log_probs`, and the other kinds need them.
+
+    kind: "dpo", "ipo", "hinge", "simpo" or "orpo".
+    label_smoothing: For "dpo" and "simpo".
+    margin: SimPO's gamma.
+    """
+    results = call_packed(
+        ops.preference_loss.default,
+        (0, 1),
+        log_probs,
+        ref_log_probs,
+        mask,
+        kind,
+        beta,
+        label_smoothing,
+        margin,
+        on_nonfinite,
+        offsets,
+    )
+    metrics = {}
+    metrics["rewards/chosen"] = results[2]
+    metrics["rewards/rejected"] = results[3]
+    metrics["rewards/accuracies"] = results[4]
+    metrics["rewards/margins"] = results[5]
+    return Loss(results[0], results[1], metrics, Health(results[6]))

@@ -83,14 +83,16 @@ def group_normalize(
     scale: bool = True,
     eps: float = 1e-06,
     on_nonfinite: OnNonfinite = "guard",
+    weights: Tensor | None = None,
 ) -> Guarded:
     """GRPO advantages: `(score - baseline) / (sample std + eps)` in each group. No gradient.
 
     `groups` is the size of consecutive groups, or an integer id for each score, of any value and
     in any order. Equal scores and a group of one give exactly 0.
 
-    baseline: RLOO has "leave_one_out".
+    baseline: RLOO has "leave_one_out". With "runner_up", for pass@k, only the best is not 0.
     scale: If false, there is no division.
+    weights: Of each score in the mean, such as its response's length.
     """
     results = call(
         ops.group_normalize.default,
@@ -100,5 +102,6 @@ def group_normalize(
         scale,
         eps,
         on_nonfinite,
+        weights,
     )
     return Guarded(results[0], results[1], Health(results[2]))

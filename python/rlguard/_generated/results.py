@@ -130,9 +130,11 @@ class Sampled:
     value: int64, always in range.
     log_prob: After the filters; 0 in a greedy row, and NaN in an invalid one.
     valid: Bool: the positions that were used.
+    support: Bool: the tokens that the filters kept, if asked for.
     """
 
     value: Tensor
     log_prob: Tensor
     valid: Tensor
     health: Health
+    support: Tensor | None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from rlguard._arguments import OnNonfinite
+from rlguard._arguments import OnNonfinite, number_or_tensor
 from rlguard._generated.results import (
     Reduced,
     Stats,
@@ -83,6 +83,114 @@ def masked_mean(
         on_nonfinite,
         offsets,
         group_name("masked_mean", group),
+    )
+    return Reduced(results[0], Health(results[1]))
+
+
+def masked_logsumexp(
+    x: Tensor,
+    mask: Tensor | None = None,
+    *,
+    dim: int | None = None,
+    on_nonfinite: OnNonfinite = "guard",
+    offsets: Tensor | None = None,
+    group: ProcessGroup | None = None,
+) -> Reduced:
+    """The log of the sum of `exp(x)` over the used positions, or 0 if none is kept.
+
+    dim: By default, over all positions.
+    group: Over the positions of all its ranks.
+    """
+    results = call_packed(
+        ops.masked_logsumexp.default,
+        (),
+        x,
+        mask,
+        dim,
+        on_nonfinite,
+        offsets,
+        group_name("masked_logsumexp", group),
+    )
+    return Reduced(results[0], Health(results[1]))
+
+
+def masked_quantile(
+    x: Tensor,
+    q: float | Tensor,
+    mask: Tensor | None = None,
+    *,
+    dim: int | None = None,
+    on_nonfinite: OnNonfinite = "guard",
+    offsets: Tensor | None = None,
+    group: ProcessGroup | None = None,
+) -> Reduced:
+    """`torch.quantile` of the used positions, at any size and with no sort. Differentiable.
+
+    `q` is a number from 0 to 1, or a tensor of them, which is read on the host. If that has a
+    dimension, it becomes the result's first.
+
+    dim: By default, over all positions.
+    group: Over the positions of all its ranks.
+    """
+    results = call_packed(
+        ops.masked_quantile.default,
+        (),
+        x,
+        *number_or_tensor(q),
+        mask,
+        dim,
+        on_nonfinite,
+        offsets,
+        group_name("masked_quantile", group),
+    )
+    return Reduced(results[0], Health(results[1]))
+
+
+def masked_histogram(
+    x: Tensor,
+    edges: Tensor,
+    mask: Tensor | None = None,
+    *,
+    on_nonfinite: OnNonfinite = "guard",
+    group: ProcessGroup | None = None,
+) -> Reduced:
+    """int64 counts of the used values: below the first of the rising `edges`, from each edge up to
+    the next, and from the last on. Histograms with the same edges merge by `+`.
+
+    `edges` is read on the host.
+
+    group: Over the positions of all its ranks.
+    """
+    results = call(
+        ops.masked_histogram.default,
+        x,
+        edges,
+        mask,
+        on_nonfinite,
+        group_name("masked_histogram", group),
+    )
+    return Reduced(results[0], Health(results[1]))
+
+
+def explained_variance(
+    predictions: Tensor,
+    targets: Tensor,
+    mask: Tensor | None = None,
+    *,
+    on_nonfinite: OnNonfinite = "guard",
+    group: ProcessGroup | None = None,
+) -> Reduced:
+    """`1 - var(targets - predictions) / var(targets)`; 0 if the targets are constant.
+
+    group: Over the positions of all its ranks.
+    """
+    results = call(
+        ops.explained_variance.default,
+        predictions,
+        targets,
+        mask,
+        on_nonfinite,
+        group_name("explained_variance", group),
     )
     return Reduced(results[0], Health(results[1]))
 

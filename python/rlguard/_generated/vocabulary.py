@@ -38,6 +38,10 @@ def token_log_probs(
     on_nonfinite: OnNonfinite = "guard",
     group: ProcessGroup | None = None,
     shard: tuple[int, int] | None = None,
+    support: Tensor | None = None,
+    support_offsets: Tensor | None = None,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
 ) -> TokenLogProbs:
     """The log-prob of each row's token, and the row's entropy, from one read of the logits.
 
@@ -48,6 +52,11 @@ def token_log_probs(
     inplace_backward: Backward writes the gradient over the logits.
     group: Each rank holds a part of every row, and gets the whole row's results.
     shard: This rank's first token and the vocabulary's size. By default parts are equal.
+    support: The only tokens that count: ids `[..., K]` padded with -1, or bool like the logits.
+    support_offsets: With flat ids: where each row's begin, and where the last ends. Read on the
+        host.
+    softcap: Each logit x becomes `softcap * tanh(x / softcap)`.
+    logit_scale: A factor, before the cap and the temperature.
     """
     results = call(
         ops.token_log_probs.default,
@@ -61,6 +70,10 @@ def token_log_probs(
         on_nonfinite,
         group_name("token_log_probs", group),
         as_list(shard),
+        support,
+        support_offsets,
+        softcap,
+        logit_scale,
     )
     return TokenLogProbs(results[0], results[1], results[2], Health(results[3]))
 
@@ -77,12 +90,21 @@ def linear_token_log_probs(
     entropy: bool = True,
     chunk_size: int | None = None,
     on_nonfinite: OnNonfinite = "guard",
+    support: Tensor | None = None,
+    support_offsets: Tensor | None = None,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
 ) -> TokenLogProbs:
     """`token_log_probs` of `hidden @ weight.T + bias`, which never exists all at once.
 
     temperature: A greedy row, with at most 0, is scored at 1.
     ignore_index: Masks out its row.
     chunk_size: The rows at a time; by default, 2^26 logits' worth.
+    support: The only tokens that count: ids `[..., K]` padded with -1, or bool like the logits.
+    support_offsets: With flat ids: where each row's begin, and where the last ends. Read on the
+        host.
+    softcap: Each logit x becomes `softcap * tanh(x / softcap)`.
+    logit_scale: A factor, before the cap and the temperature.
     """
     results = call(
         ops.linear_token_log_probs.default,
@@ -96,6 +118,10 @@ def linear_token_log_probs(
         entropy,
         chunk_size,
         on_nonfinite,
+        support,
+        support_offsets,
+        softcap,
+        logit_scale,
     )
     return TokenLogProbs(results[0], results[1], results[2], Health(results[3]))
 
@@ -118,9 +144,32 @@ def categorical_js(
     mask: Tensor | None = None,
     *,
     on_nonfinite: OnNonfinite = "guard",
+    beta: float = 0.5,
 ) -> Guarded:
-    """The Jensen-Shannon divergence for each row. Differentiable in both, any number of times."""
-    results = call(ops.categorical_js.default, p_logits, q_logits, mask, on_nonfinite)
+    """The Jensen-Shannon divergence for each row. Differentiable in both, any number of times.
+
+    beta: The weight of p, in the mixture and the sum.
+    """
+    results = call(ops.categorical_js.default, p_logits, q_logits, mask, on_nonfinite, beta)
+    return Guarded(results[0], results[1], Health(results[2]))
+
+
+def top_k_kl(
+    logits: Tensor,
+    teacher_tokens: Tensor,
+    teacher_log_probs: Tensor,
+    mask: Tensor | None = None,
+    *,
+    on_nonfinite: OnNonfinite = "guard",
+) -> Guarded:
+    """The terms of KL(teacher || student) at the teacher's listed tokens, summed for each row.
+
+    Both of the teacher's tensors are `[..., K]`, and a token of -1 is padding. Differentiable in
+    the student's `logits`.
+    """
+    results = call(
+        ops.top_k_kl.default, logits, teacher_tokens, teacher_log_probs, mask, on_nonfinite
+    )
     return Guarded(results[0], results[1], Health(results[2]))
 
 
@@ -134,6 +183,9 @@ def sample(
     generator: torch.Generator | None = None,
     fallback_token: int = 0,
     on_nonfinite: OnNonfinite = "guard",
+    support: Tensor | None = None,
+    support_offsets: Tensor | None = None,
+    return_support: bool = False,
 ) -> Sampled:
     """Draws a token from each row.
 
@@ -143,6 +195,9 @@ def sample(
     temperature: At most 0 is greedy.
     top_k: 0 and -1 keep all.
     fallback_token: For a row that is not valid.
+    support: The only tokens that count: ids `[..., K]` padded with -1, or bool like the logits.
+    support_offsets: With flat ids: where each row's begin, and where the last ends. Read on the
+        host.
     """
     results = call(
         ops.sample.default,
@@ -154,5 +209,8 @@ def sample(
         generator,
         fallback_token,
         on_nonfinite,
+        support,
+        support_offsets,
+        return_support,
     )
-    return Sampled(results[0], results[1], results[2], Health(results[3]))
+    return Sampled(results[0], results[1], results[2], Health(results[3]), results[4])

@@ -21,8 +21,8 @@ class Head:
 
     def apply(self, *arguments: Any) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, tokens, temperature, _, cap, scale, outputs, *token_sets = arguments
-        # There is no kernel of ours for these.
-        if cap or scale <= 0 or any(ids is not None for ids in token_sets):
+        # Beside a kept set, TRL wants the entropy of the whole vocabulary.
+        if scale <= 0 or any(ids is not None for ids in token_sets):
             return tuple(self._theirs.apply(*arguments))
         if torch.is_autocast_enabled(hidden.device.type):
             dtype = torch.get_autocast_dtype(hidden.device.type)
@@ -32,7 +32,9 @@ class Head:
             weight,
             tokens,
             bias=bias,
-            temperature=temperature / scale,
+            temperature=temperature,
+            softcap=cap or None,
+            logit_scale=scale,
             entropy="entropy" in outputs,
             on_nonfinite="skip",
         )

@@ -2,31 +2,42 @@
 // Every formula.
 #pragma once
 
-#include "rlguard/math/formulas/advantages.h"
+#include "rlguard/math/formulas/advantages/advantages.h"
+#include "rlguard/math/formulas/advantages/projection.h"
 #include "rlguard/math/formulas/densities.h"
 #include "rlguard/math/formulas/log_ratio.h"
 #include "rlguard/math/formulas/losses/penalties.h"
+#include "rlguard/math/formulas/losses/preference.h"
 #include "rlguard/math/formulas/losses/sequence_policies.h"
 #include "rlguard/math/formulas/losses/token_policies.h"
+#include "rlguard/math/formulas/losses/trust_regions.h"
+#include "rlguard/math/formulas/normalize/baselines.h"
 #include "rlguard/math/formulas/normalize/standardize.h"
 #include "rlguard/math/formulas/normalize/unit_vector.h"
 #include "rlguard/math/formulas/rollout/correction.h"
 #include "rlguard/math/formulas/rollout/metrics.h"
 #include "rlguard/math/formulas/running_stats.h"
 #include "rlguard/math/formulas/screen.h"
-#include "rlguard/math/formulas/statistics.h"
+#include "rlguard/math/formulas/statistics/log_sum_exp.h"
+#include "rlguard/math/formulas/statistics/quantiles.h"
+#include "rlguard/math/formulas/statistics/statistics.h"
 #include "rlguard/math/formulas/temperature.h"
+#include "rlguard/math/formulas/vocabulary/adjusted_log_probs.h"
 #include "rlguard/math/formulas/vocabulary/divergences.h"
 #include "rlguard/math/formulas/vocabulary/sample.h"
 #include "rlguard/math/formulas/vocabulary/token_log_probs.h"
+#include "rlguard/math/formulas/vocabulary/top_k_kl.h"
 
 namespace rlguard::kernels {
 
-using Catalog = math::Joined<formulas::advantages, formulas::densities, formulas::log_ratio,
-                             formulas::penalties, formulas::sequence_policies,
-                             formulas::token_policies, formulas::standardize, formulas::unit_vector,
-                             formulas::correction, formulas::metrics, formulas::running_stats,
-                             formulas::screen, formulas::statistics, formulas::temperature,
-                             formulas::divergences, formulas::sample, formulas::token_log_probs>;
+using Catalog =
+    math::Joined<formulas::advantages, formulas::projection, formulas::densities,
+                 formulas::log_ratio, formulas::penalties, formulas::preference,
+                 formulas::sequence_policies, formulas::token_policies, formulas::trust_regions,
+                 formulas::baselines, formulas::standardize, formulas::unit_vector,
+                 formulas::correction, formulas::metrics, formulas::running_stats, formulas::screen,
+                 formulas::log_sum_exp, formulas::quantiles, formulas::statistics,
+                 formulas::temperature, formulas::adjusted_log_probs, formulas::divergences,
+                 formulas::sample, formulas::token_log_probs, formulas::top_k_kl>;
 
 }  // namespace rlguard::kernels

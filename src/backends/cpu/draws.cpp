@@ -29,7 +29,8 @@ void draw_rows(const Toolkit<T>& toolkit, const Launch& launch, int64_t begin, i
     toolkit.read({line_at(logits, index.offset(logits.strides), logits.strides.step), count},
                  row.logits);
     const Drawn drawn = toolkit.draw(params, draw.plan(), draw.uniform(), row, scratch);
-    draw.write_drawn(drawn.token, row.logits[drawn.token], drawn.total);
+    draw.write_drawn(drawn.token, row.logits[drawn.token], drawn.total,
+                     static_cast<T>(drawn.floor));
   }
 }
 

@@ -62,10 +62,10 @@ class Sampler {
     const math::DrawWeights<T, V> weight_of(params, lanes);
     double total = reweigh(floor, [&](V logit, V /*weight*/) HWY_ATTR { return weight_of(logit); });
     if (plan.top_p < 1) {
-      total = reweigh(floor_for(plan.top_p * total),
-                      [](V /*logit*/, V weight) HWY_ATTR { return weight; });
+      floor = floor_for(plan.top_p * total);
+      total = reweigh(floor, [](V /*logit*/, V weight) HWY_ATTR { return weight; });
     }
-    return {token_at(uniform * total), total};
+    return {token_at(uniform * total), total, floor};
   }
 
   HWY_INLINE static V load(const T* from) {

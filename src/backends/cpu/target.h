@@ -198,6 +198,7 @@ struct Candidates {
 struct Drawn {
   int token;
   double total;  ///< The weight of all that the filters kept.
+  double floor;
 };
 
 template <class T>

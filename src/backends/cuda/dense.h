@@ -4,6 +4,8 @@
 #include "backends/cuda/teams.h"
 
 namespace rlguard::math {
+struct AdjustedTemperatureGradient;
+struct KeptTokens;
 struct LogRatio;
 struct Mean;
 struct PlanDraws;
@@ -11,6 +13,7 @@ struct Stats;
 struct Temperature;
 struct TemperatureGradient;
 struct TokenTemperatureGradient;
+struct TopKKl;
 struct Whiten;
 }  // namespace rlguard::math
 
@@ -37,14 +40,16 @@ struct DenseOperands {
 template <class F>
 inline constexpr bool kIsLoss = requires(typename F::Params params) { params.reduction; };
 
+template <class F, class... Listed>
+inline constexpr bool kIsOneOf = (std::is_same_v<F, Listed> || ...);
+
 /// The formulas that a trainer runs on every token or logit. Each costs two kernels to build.
 template <class F>
 inline constexpr bool kHasDenseKernel =
-    kIsLoss<F> || std::is_same_v<F, math::Stats> || std::is_same_v<F, math::Mean> ||
-    std::is_same_v<F, math::Whiten> || std::is_same_v<F, math::LogRatio> ||
-    (std::is_base_of_v<math::ReadsLogits, F> && !std::is_same_v<F, math::PlanDraws> &&
-     !std::is_same_v<F, math::TemperatureGradient> &&
-     !std::is_same_v<F, math::TokenTemperatureGradient>);
+    kIsLoss<F> || kIsOneOf<F, math::Stats, math::Mean, math::Whiten, math::LogRatio> ||
+    (std::is_base_of_v<math::ReadsLogits, F> &&
+     !kIsOneOf<F, math::PlanDraws, math::KeptTokens, math::TopKKl, math::TemperatureGradient,
+               math::TokenTemperatureGradient, math::AdjustedTemperatureGradient>);
 
 /// The kWidth of the dense kernel for a launch, or 0 if there is none.
 template <class F>

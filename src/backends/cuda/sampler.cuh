@@ -51,7 +51,7 @@ class Sampler {
     if (!random) return draw_.write_planned();
     const auto token = static_cast<int64_t>(found.key ^ all_ones(index_bits));
     draw_.write_drawn(token, load_any<T>(line_, logits_.dtype, {token, 1, nullptr}).at[0],
-                      found.total);
+                      found.total, logit_of(floor_));
   }
 
  private:
@@ -73,6 +73,15 @@ class Sampler {
     std::memcpy(&bits, &logit, sizeof bits);
     constexpr Key kSign = Key{1} << (kKeyBits - 1);
     return (bits & kSign) != 0 ? ~bits : bits | kSign;
+  }
+
+  /// NaN for a key below that of -inf.
+  __device__ __forceinline__ static T logit_of(Key key) {
+    constexpr Key kSign = Key{1} << (kKeyBits - 1);
+    const Key bits = (key & kSign) != 0 ? key ^ kSign : ~key;
+    T logit = 0;
+    std::memcpy(&logit, &bits, sizeof bits);
+    return logit;
   }
 
   /// The bits below these do not tell two logits apart.

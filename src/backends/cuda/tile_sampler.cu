@@ -191,7 +191,7 @@ class TileSampler {
         kTile, [&](int i) { return kept_weight(row_[start + i]); },
         [&](double /*total*/) { return draw.uniform() * tile.total - tile.before; });
     const int token = start + found.index;
-    if (lane_number() == 0) draw.write_drawn(token, row_[token], tile.total);
+    if (lane_number() == 0) draw.write_drawn(token, row_[token], tile.total, floor_);
   }
 
   TiledRow<Stored> row_;

@@ -71,6 +71,8 @@ void draw_as(const ops::Job& job, const math::SampleParams& params) {
       exact.frac().mul(0x1p24).to(at::kLong).sum(-1, true).to(logits.dtype()).mul(0x1p-24);
   const Lanes log_prob =
       plan.log_prob(logits.gather(-1, token), total.to(logits.dtype()).add(rest).div(one));
+  job.row_outputs[kernels::kFloorOutput].copy_(
+      logits.masked_fill(exact.eq(0), math::kInfinity).amin(-1));
   job.row_outputs[kernels::kTokenOutput].copy_(token.squeeze(-1));
   job.row_outputs[kernels::kLogProbOutput].copy_(
       select({random}, log_prob, plan.temperature).tensor.squeeze(-1));

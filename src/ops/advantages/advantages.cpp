@@ -1,6 +1,6 @@
 #include "generated/advantages.h"
 #include "ops/advantages/episodes.h"
-#include "rlguard/math/formulas/advantages.h"
+#include "rlguard/math/formulas/advantages/advantages.h"
 #include "runtime/faults.h"
 #include "runtime/packing.h"
 
@@ -33,6 +33,7 @@ Input aligned_bootstrap(const Call& call, const Input& original, const Input& re
 /// The inputs that only math::Trace<true> has.
 struct Extras {
   Input log_probs, behavior_log_probs, done, terminated, next_values;
+  std::optional<int64_t> steps;
 };
 
 /// Flags at masked steps may hold anything.
@@ -50,12 +51,35 @@ void check_time_limits(const Call& call, const Job& job, const Extras& extras) {
                    kernels::Culprit::kTimeLimit);
 }
 
-at::Tensor run_episodes(Job job, const math::TraceParams& params) {
+/// With `steps`, each pass but the last only extends the advantages by one step.
+at::Tensor run_general(Job job, math::TraceParams params, std::optional<int64_t> steps) {
+  if (!steps.has_value() || job.data().is_meta()) return run<math::Trace<true>>(job, params);
+  params.extends = true;
+  job.has_stand_ins = false;
+  Job inner = job;
+  const bool drops = job.guard.policy == math::Policy::kSkipRow;
+  inner.guard = {.policy = drops ? job.guard.policy : math::Policy::kSkip, .reports = false};
+  inner.valid.reset();
+  math::TraceParams earlier = params;
+  earlier.gives_parts = true;
+  const at::ScalarType dtype = can_widen_sums(job) ? at::kDouble : compute_dtype(job);
+  earlier.largest = largest_of(dtype);
+  for (int64_t step = 1; step < *steps; ++step) {
+    inner.outputs = {per_position(job.data(), dtype), per_position(job.data(), dtype)};
+    run<math::Trace<true>>(inner, earlier);
+    for (const int k : {0, 1})
+      job.inputs[math::Trace<true>::kLogP + k] =
+          inner.inputs[math::Trace<true>::kLogP + k] = {inner.outputs[k]};
+  }
+  return run<math::Trace<true>>(job, params);
+}
+
+at::Tensor run_episodes(Job job, const math::TraceParams& params, std::optional<int64_t> steps) {
   const Guard guard = job.guard;
   const bool drops = guard.policy == math::Policy::kGuard;
   job.guard.raises = false;
   if (reads_without_waiting(job.data())) {
-    at::Tensor health = run<math::Trace<true>>(job, params);
+    at::Tensor health = run_general(job, params, steps);
     if (health.const_data_ptr<int64_t>()[kernels::kBad] == 0) return health;
   }
   job.guard = guard;
@@ -63,21 +87,21 @@ at::Tensor run_episodes(Job job, const math::TraceParams& params) {
   Job repaired = episodes.without_unused_values();
   if (guard.policy == math::Policy::kSkip) episodes.keep_ends(repaired);
   const at::Tensor dropped = drops ? episodes.drop_bad_episodes(repaired) : at::Tensor();
-  at::Tensor health = run<math::Trace<true>>(repaired, params);
+  at::Tensor health = run_general(repaired, params, steps);
   // A wrong call keeps nothing.
   if (drops) health[kernels::kKept].add_(dropped.mul(health[kernels::kKept].gt(0)));
   return health;
 }
 
 template <class C>
-Tensors run_trace(const C& call, const Input& values, const Extras& extras,
-                  math::TraceParams params) {
+Tensors run_trace(const C& call, const Input& values, const Input& given_bootstrap,
+                  const Extras& extras, math::TraceParams params) {
   const Input& rewards = call.rewards;
   const int64_t dim = call.dim.value_or(0);
-  const Input bootstrap = aligned_bootstrap(call, call.bootstrap, rewards, dim);
-  const auto& [log_probs, behavior, done, terminated, next_values] = extras;
-  const bool is_general =
-      params.off_policy || params.has_next_values || terminated.tensor.defined();
+  const Input bootstrap = aligned_bootstrap(call, given_bootstrap, rewards, dim);
+  const auto& [log_probs, behavior, done, terminated, next_values, steps] = extras;
+  const bool is_general = params.off_policy || params.has_next_values ||
+                          terminated.tensor.defined() || steps.has_value();
   Job job{.guard = call.guard(),
           .float64 = has_float64({rewards, values, log_probs, behavior, next_values, bootstrap}),
           .dim = dim,
@@ -107,8 +131,9 @@ Tensors run_trace(const C& call, const Input& values, const Extras& extras,
     // Without episodes, each row is one.
     job.guard.policy =
         policy == math::Policy::kGuard && !has_episodes ? math::Policy::kSkipRow : policy;
-    if (has_episodes) return run_episodes(job, params);
-    return is_general ? run<math::Trace<true>>(job, params) : run<math::Trace<false>>(job, params);
+    if (has_episodes) return run_episodes(job, params, extras.steps);
+    return is_general ? run_general(job, params, extras.steps)
+                      : run<math::Trace<false>>(job, params);
   };
   const math::Policy policy = job.guard.policy;
   // The counts are those of "skip", but a propagated NaN hides that a result would saturate.
@@ -120,24 +145,30 @@ Tensors run_trace(const C& call, const Input& values, const Extras& extras,
 }
 
 template <class C>
-Tensors run_with_values(const C& call, Extras extras, math::TraceParams params) {
+Tensors run_with_values(const C& call, const Input& values, const Input& bootstrap, Extras extras,
+                        math::TraceParams params) {
   extras.done = call.done;
   extras.terminated = call.terminated.tensor.defined() ? call.terminated : call.done;
   extras.next_values = call.next_values;
   params.gamma = call.gamma;
   params.lam = call.lam;
   params.has_next_values = call.next_values.tensor.defined();
-  if (params.has_next_values && call.bootstrap.tensor.defined())
+  if (params.has_next_values && bootstrap.tensor.defined())
     call.refuse("bootstrap", "be left out when there are next_values", "both");
-  return run_trace(call, call.values, extras, params);
+  return run_trace(call, values, bootstrap, extras, params);
 }
 
 }  // namespace
 
-Tensors forward(const GaeCall& call) { return run_with_values(call, {}, {}); }
+Tensors forward(const GaeCall& call) {
+  constexpr int64_t kMostSteps = 1024;  // Each takes a pass.
+  if (const int64_t steps = call.steps.value_or(1); steps < 1 || steps > kMostSteps)
+    call.refuse("steps", c10::str("be from 1 to ", kMostSteps), std::to_string(steps));
+  return run_with_values(call, call.values, call.bootstrap, {.steps = call.steps}, {});
+}
 
 Tensors forward(const DiscountedReturnsCall& call) {
-  return run_trace(call, constant(0), {.done = call.done, .terminated = call.done},
+  return run_trace(call, constant(0), call.bootstrap, {.done = call.done, .terminated = call.done},
                    {.gamma = call.gamma, .lam = 1});
 }
 
@@ -148,7 +179,14 @@ Tensors forward(const VtraceCall& call) {
   params.c_bar = call.c_bar;
   params.rho_pg_bar = call.rho_pg_bar;
   params.clamp = call.clamp;
-  return run_with_values(call, {call.log_probs, call.behavior_log_probs}, params);
+  return run_with_values(call, call.values, call.bootstrap,
+                         {call.log_probs, call.behavior_log_probs}, params);
+}
+
+Tensors forward(const RetraceCall& call) {
+  return run_with_values(call, call.q_values, constant(0),
+                         {call.log_probs, call.behavior_log_probs},
+                         {.off_policy = true, .clamp = call.clamp, .retrace = true});
 }
 
 }  // namespace rlguard::ops

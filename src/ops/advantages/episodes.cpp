@@ -1,10 +1,10 @@
 #include "ops/advantages/episodes.h"
 
 #include <ATen/ops/arange.h>
-#include <ATen/ops/searchsorted.h>
 #include <ATen/ops/where.h>
 
-#include "rlguard/math/formulas/advantages.h"
+#include "rlguard/math/formulas/advantages/advantages.h"
+#include "runtime/composite.h"
 #include "runtime/run.h"
 
 namespace rlguard::ops {
@@ -17,8 +17,7 @@ Episodes::Episodes(const Job& job, bool has_next_values)
   const int64_t steps = data.numel();
   places_ = at::arange(steps, data.options().dtype(at::kLong));
   if (job.offsets.defined()) {
-    // Whatever the offsets hold, this gives a row that exists.
-    rows_ = at::searchsorted(job.offsets.slice(0, 1, -1), places_, false, true);
+    rows_ = rows_of_positions(job.offsets, steps);
   } else {
     rows_ = places_.floor_divide(data.dim() > 0 ? data.size(job.row_dim()) : 1);
   }

@@ -6,7 +6,7 @@ namespace rlguard::ops {
 
 Tensors forward(const ValueLossCall& call) {
   return LossJob(call, {call.values, call.old_values, call.returns})
-      .by_token<math::ClippedValueLoss>({call.clip});
+      .by_token<math::ClippedValueLoss>({call.clip, call.huber});
 }
 Tensors backward(const ValueLossCall& call) { return forward(call); }
 

@@ -21,19 +21,23 @@ Job divergence_job(const C& call) {
           .inputs = {p, q}};
 }
 
-math::DivergenceParams divergence_params(const Job& job, bool jensen_shannon) {
-  return {largest_of(job.inputs[0].tensor.scalar_type()),
-          largest_of(job.inputs[1].tensor.scalar_type()), jensen_shannon};
+template <class C>
+math::DivergenceParams divergence_params(const C& call) {
+  math::DivergenceParams params{largest_of(call.p_logits.tensor.scalar_type()),
+                                largest_of(call.q_logits.tensor.scalar_type()),
+                                std::is_same_v<C, CategoricalJsCall>};
+  if constexpr (requires { call.beta; }) params.beta = call.beta;
+  return params;
 }
 
 template <class C, bool kJensenShannon = std::is_same_v<C, CategoricalJsCall>>
 Tensors divergence_forward(const C& call) {
   Job first = divergence_job(call);
-  const math::DivergenceParams params = divergence_params(first, kJensenShannon);
+  const math::DivergenceParams params = divergence_params(call);
   first.row_used = per_row(first, at::kBool);
 
-  const at::Tensor normalizers = add_row_state(first, math::Normalizers::kRowOutputs);
-  const at::Tensor health = run<math::Normalizers>(first, params);
+  const at::Tensor normalizers = add_row_state(first, math::Normalizers<2>::kRowOutputs);
+  const at::Tensor health = run<math::Normalizers<2>>(first, params);
 
   Job second{.guard = {.operation = first.guard.operation, .reports = !kJensenShannon},
              .float64 = first.float64,
@@ -48,7 +52,7 @@ Tensors divergence_forward(const C& call) {
   return {second.row_outputs[0], first.row_used, health, normalizers, halves};
 }
 
-template <class C, bool kJensenShannon = std::is_same_v<C, CategoricalJsCall>>
+template <class C>
 Tensors divergence_backward(const C& call) {
   Job job = divergence_job(call);
   keep_rows_with_gradient(job, saved_sum_of_p(call));
@@ -56,7 +60,7 @@ Tensors divergence_backward(const C& call) {
   add_row_inputs(job, call.saved(kHalves));
   job.row_inputs.push_back(call.gradient(0));
   return run_gradient<math::DivergenceGradient>(
-      job, divergence_params(job, kJensenShannon),
+      job, divergence_params(call),
       {call.gradient_for(0, job.inputs[0]), call.gradient_for(1, job.inputs[1])});
 }
 
@@ -90,9 +94,11 @@ Tensors differentiable_gradients(const C& call) {
     return {incoming.mul(centred(p, at::where(p.gt(0), log_p.sub(log_q), 0))),
             incoming.mul(q.sub(p))};
   }
-  const at::Tensor lead = log_p.clamp_min(-1e4).sub(log_q.clamp_min(-1e4));
-  return {incoming.mul(centred(p, at::log_sigmoid(lead))).mul(0.5),
-          incoming.mul(centred(q, at::log_sigmoid(lead.neg()))).mul(0.5)};
+  const double beta = divergence_params(call).beta;
+  const at::Tensor lead =
+      log_p.clamp_min(-1e4).sub(log_q.clamp_min(-1e4)).add(std::log(beta / (1 - beta)));
+  return {incoming.mul(centred(p, at::log_sigmoid(lead))).mul(beta),
+          incoming.mul(centred(q, at::log_sigmoid(lead.neg()))).mul(1 - beta)};
 }
 
 }  // namespace
@@ -101,10 +107,10 @@ Tensors forward(const CategoricalKlCall& call) { return divergence_forward(call)
 Tensors forward(const CategoricalJsCall& call) { return divergence_forward(call); }
 Tensors backward(const CategoricalKlCall& call) { return divergence_backward(call); }
 Tensors backward(const CategoricalJsCall& call) { return divergence_backward(call); }
-Tensors differentiable_backward(const CategoricalKlCall& call) {
+Tensors differentiable_backward(const CategoricalKlCall& call, UnitGradients /*unit*/) {
   return differentiable_gradients(call);
 }
-Tensors differentiable_backward(const CategoricalJsCall& call) {
+Tensors differentiable_backward(const CategoricalJsCall& call, UnitGradients /*unit*/) {
   return differentiable_gradients(call);
 }
 

@@ -4,7 +4,6 @@
 #include <ATen/ops/stack.h>
 
 #include "ops/vocabulary/token_log_probs.h"
-#include "runtime/faults.h"
 
 namespace rlguard::ops {
 namespace {
@@ -31,21 +30,20 @@ class LinearScoring {
     Tensors results = scoring_.add_results();
     const Job& whole = scoring_.job();
     if (whole.data().is_meta() || whole.data().numel() == 0) {
-      results[TokenScoring::kHealth] = run<math::TokenLogProbs>(whole, scoring_.params());
+      results[TokenScoring::kHealth] = scoring_.score(whole);
       return results;
     }
     Tensors healths;
     each_chunk([&](int64_t first, const Job& chunk, const at::Tensor& /*hidden*/) {
-      const at::Tensor culprit = healths.emplace_back(
-          run<math::TokenLogProbs>(chunk, scoring_.params()))[kernels::kCulprit];
-      const int64_t shift = kernels::Culprit::key(first * vocabulary(), 0, 0);
+      const at::Tensor culprit = healths.emplace_back(scoring_.score(chunk))[kernels::kCulprit];
+      const int64_t shift = kernels::Culprit::key(first * width(), 0, 0);
       culprit.clamp_max_(kernels::Culprit::kNone - shift).add_(shift);
     });
     const at::Tensor all = at::stack(healths);
     const at::Tensor& health = results[TokenScoring::kHealth] = healths[0];
     health.slice(0, 0, kernels::kCulprit).copy_(all.slice(1, 0, kernels::kCulprit).sum(0));
     health[kernels::kCulprit].copy_(all.select(1, kernels::kCulprit).min());
-    raise_if_asked(whole.guard, health);
+    scoring_.conclude(health);
     return results;
   }
 
@@ -76,7 +74,8 @@ class LinearScoring {
     each_chunk([&](int64_t first, const Job& chunk, const at::Tensor& hidden) {
       const at::Tensor& of_logits = chunk.data();
       scoring_.differentiate_temperature(chunk);
-      run_gradient<math::TokenLogProbsGradient>(chunk, scoring_.params(), {of_logits});
+      scoring_.differentiate_logits(chunk, of_logits);
+      if (is_listed()) return add_listed_gradients(first, chunk, hidden, sums);
       if (sums[2].defined()) sums[2].add_(of_logits.sum(0));
       const at::Tensor scale = scale_for_float16(of_logits);
       // A dropped row's gradient is 0, but 0 times its NaN would not be.
@@ -97,6 +96,44 @@ class LinearScoring {
     for (size_t k = 1; k < gradients.size(); ++k) {
       if (gradients[k].defined()) gradients[k].copy_(sums[k]);
     }
+  }
+
+  bool is_listed() const { return scoring_.support().is_list(); }
+  /// The logits in a row of the job.
+  int64_t width() const { return is_listed() ? scoring_.support().ids().size(-1) : vocabulary(); }
+
+  at::Tensor listed_ids(int64_t first, const Job& chunk) const {
+    return scoring_.support()
+        .ids()
+        .reshape({-1, width()})
+        .narrow(0, first, chunk.data().size(0))
+        .flatten();
+  }
+
+  /// [rows, K, hidden], with 0 for padding.
+  at::Tensor listed_weights(int64_t first, const Job& chunk) const {
+    const at::Tensor& flags = chunk.inputs[1].tensor;
+    return weight_.tensor.index_select(0, listed_ids(first, chunk))
+        .to(dtype_)
+        .view({flags.size(0), flags.size(1), weight_.tensor.size(1)})
+        .masked_fill_(flags.logical_not().unsqueeze(2), 0);
+  }
+
+  void add_listed_gradients(int64_t first, const Job& chunk, const at::Tensor& hidden,
+                            const Tensors& sums) const {
+    const at::Tensor &of_logits = chunk.data(), ids = listed_ids(first, chunk);
+    const at::Tensor dropped = chunk.mask.logical_not().unsqueeze(1);
+    if (sums[0].defined()) {
+      const at::Tensor of_hidden = of_logits.unsqueeze(1).bmm(listed_weights(first, chunk));
+      as_rows(sums[0])
+          .narrow(0, first, hidden.size(0))
+          .copy_(of_hidden.squeeze(1).masked_fill_(dropped, 0));
+    }
+    if (sums[1].defined()) {
+      const at::Tensor kept = hidden.masked_fill(dropped, 0).unsqueeze(1);
+      add_to_rows(sums[1], ids, of_logits.unsqueeze(2).mul(kept).flatten(0, 1));
+    }
+    if (sums[2].defined()) add_to_rows(sums[2], ids, of_logits.flatten());
   }
 
   Input logits_stand_in() const {
@@ -168,40 +205,43 @@ class LinearScoring {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const at::Tensor hidden = as_rows(hidden_.tensor);
     const int64_t rows = hidden.size(0);
-    const int64_t usual = std::max<int64_t>(kChunkElements / std::max<int64_t>(vocabulary(), 1), 1);
+    const int64_t per_row = is_listed() ? 16 * width() * hidden.size(1) : vocabulary();
+    const int64_t usual = std::max<int64_t>(kChunkElements / std::max<int64_t>(per_row, 1), 1);
     const int64_t size = std::min(call_.chunk_size.value_or(usual), rows);
-    const at::Tensor room = new_tensor(hidden, {size, vocabulary()}, dtype_);
-
-    const at::Tensor bias = bias_with_bans();
+    const at::Tensor room = new_tensor(hidden, {size, width()}, dtype_);
+    const at::Tensor bias =
+        bias_.tensor.defined() ? with_infinite_bans(bias_.tensor) : at::Tensor();
 
     Job flat = scoring_.job();
     flat.whole = &scoring_.job();
-    flat.guard.raises = false;
     each_row_operand(flat, [&](const at::Tensor& x) {
       const at::Tensor aligned = x.dim() > std::ssize(row_shape()) ? x.squeeze(-1) : x;
       return aligned.expand(row_shape()).reshape({rows});
     });
+    const Support& support = scoring_.support();
+    const at::Tensor flags = support.is_given()
+                                 ? support.flags().expand_as(flat.data()).reshape({rows, width()})
+                                 : at::Tensor();
     for (int64_t first = 0; first < rows; first += size) {
       const at::Tensor part = hidden.slice(0, first, first + size);
       const at::Tensor logits = room.narrow(0, 0, part.size(0));
-      logits.zero_();
-      each_slab(
-          [&](auto slab) { add_product(slab(logits, 1), part, slab(weight_.tensor, 0).t()); });
-      // Only the bias can ban a token: an infinite factor would put NaN into the other's gradient.
-      logits.nan_to_num_(math::kNan, math::kInfinity, math::kNan);
-      if (bias.defined()) logits.add_(bias);
       Job chunk = flat;
       chunk.inputs[0].tensor = logits;
+      if (flags.defined()) chunk.inputs[1].tensor = flags.slice(0, first, first + size);
       each_row_operand(chunk, [&](const at::Tensor& x) { return x.slice(0, first, first + size); });
+      if (is_listed()) {
+        logits.copy_(listed_weights(first, chunk).bmm(part.to(dtype_).unsqueeze(2)).squeeze(2));
+      } else {
+        logits.zero_();
+        each_slab(
+            [&](auto slab) { add_product(slab(logits, 1), part, slab(weight_.tensor, 0).t()); });
+      }
+      // Only the bias can ban a token: an infinite factor would put NaN into the other's gradient.
+      logits.nan_to_num_(math::kNan, math::kInfinity, math::kNan);
+      if (bias.defined())
+        logits.add_(is_listed() ? bias.take(listed_ids(first, chunk)).view_as(logits) : bias);
       body(first, chunk, part);
     }
-  }
-
-  /// A ban by the lowest value of a narrower dtype stays a ban.
-  at::Tensor bias_with_bans() const {
-    const at::Tensor& bias = bias_.tensor;
-    if (!bias.defined()) return {};
-    return bias.masked_fill(bias.eq(-largest_of(bias.scalar_type())), -math::kInfinity);
   }
 
   template <class Change>

@@ -1,16 +1,21 @@
+#include <ATen/ops/where.h>
 #include <fmt/format.h>
 
 #include <cmath>
 
+#include "backends/common/draws.h"
 #include "generated/vocabulary.h"
-#include "rlguard/math/formulas/vocabulary/sample.h"
+#include "ops/vocabulary/support.h"
 #include "runtime/logit_rows.h"
 
 namespace rlguard::ops {
 namespace {
 
 Job sampling_job(const SampleCall& call) {
-  const Input& logits = call.logits;
+  Input logits = call.logits;
+  const Support support(call, call.support, call.support_offsets, logits);
+  if (support.is_given() && !logits.tensor.is_meta())
+    logits.tensor = at::where(support.mask(), logits.tensor, -math::kInfinity);
   const Input temperature = row_setting(call, call.temperature, Kinds::kNumeric, 1, logits);
   const Input top_k = row_setting(call, call.top_k, Kinds::kInteger, 0, logits);
   if (std::floor(top_k.fill) != top_k.fill)
@@ -41,6 +46,22 @@ math::SampleParams read_params(const SampleCall& call, const at::Tensor& logits)
           static_cast<double>(fallback)};
 }
 
+/// `drawn` is the job that has just run.
+at::Tensor kept_tokens(const Job& drawn, const math::SampleParams& params) {
+  const at::Tensor kept = per_position(drawn.data(), at::kBool);
+  if (kept.is_meta()) return kept;
+  Job job{.guard = {.reports = false},
+          .float64 = drawn.float64,
+          .inputs = drawn.inputs,
+          .outputs = {kept}};
+  for (int k = 0; k < math::kDrawFields; ++k) job.row_inputs.push_back({drawn.row_outputs[k]});
+  job.row_inputs.push_back({drawn.row_outputs[kernels::kFloorOutput]});
+  run<math::KeptTokens>(job, params);
+  // A greedy row keeps its token alone.
+  return kept.scatter_(-1, drawn.row_outputs[kernels::kTokenOutput].unsqueeze(-1),
+                       drawn.row_used.unsqueeze(-1));
+}
+
 }  // namespace
 
 Tensors forward(const SampleCall& call) {
@@ -60,10 +81,11 @@ Tensors forward(const SampleCall& call) {
   // One number for every row, so that no row's draw depends on what the others hold.
   if (!random.is_meta()) random.random_(0, math::kRandomRange, generator);
   job.row_inputs.push_back({random});
-  job.row_outputs.append({token, log_prob});
+  job.row_outputs.append({token, log_prob, per_row(job, compute_dtype(job))});
   const at::Tensor health = run<math::PlanDraws>(job, params);
   const bool wide = has_float64({job.inputs[0], job.row_inputs[0]});
-  return {token, log_prob.to(wide ? at::kDouble : at::kFloat), job.row_used, health};
+  return {token, log_prob.to(wide ? at::kDouble : at::kFloat), job.row_used, health,
+          call.return_support ? kept_tokens(job, params) : at::Tensor()};
 }
 
 }  // namespace rlguard::ops

@@ -1,5 +1,9 @@
 #include "ops/vocabulary/token_log_probs.h"
 
+#include "rlguard/math/formulas/vocabulary/adjusted_log_probs.h"
+#include "rlguard/math/formulas/vocabulary/token_log_probs.h"
+#include "runtime/faults.h"
+
 namespace rlguard::ops {
 
 void TokenScoring::read(const Input& logits, const Input& tokens,
@@ -16,18 +20,30 @@ void TokenScoring::read(const Input& logits, const Input& tokens,
           .mask = call.mask(logits, true),
           .inputs = {logits},
           .row_inputs = {tokens, temperature}};
+  if (support_.is_given() || softcap_ < math::kInfinity)
+    job_.inputs.push_back({support_.flags(), "support", 1});
+  labelled_ = job_;
+  if (!support_.is_list()) return;
+  labelled_.inputs[1].tensor = tokens.tensor;  // An id that is out of range is named by its row.
+  job_.inputs[0].tensor = logits.tensor.gather(-1, support_.ids());
+  if (!call.is_backward()) job_.row_inputs[0].tensor = support_.places_of(tokens.tensor);
 }
 
 math::TokenLogProbParams TokenScoring::params() const {
   const at::Tensor& logits = job_.data();
-  return {largest_of(logits.scalar_type()), largest_of(dtype_),
+  return {largest_of(logits.scalar_type()),
+          largest_of(dtype_),
           logits.is_meta() ? 0 : static_cast<double>(job_.shared_length.value_or(logits.size(-1))),
-          static_cast<double>(first_token_)};
+          static_cast<double>(first_token_),
+          scale_,
+          softcap_ / scale_,
+          support_.is_given()};
 }
 
 void TokenScoring::share_vocabulary(const std::optional<std::vector<int64_t>>& shard) {
   if (!call_.has_group() && shard.has_value()) call_.refuse("shard", "go with a group", "none");
   if (!call_.has_group() || job_.data().is_meta()) return;
+  if (support_.is_list()) call_.refuse("support", "be bool when there is a group", "ids");
   const Group group = call_.group();
   const int64_t own = job_.data().size(-1);
   const auto place = shard.value_or(std::vector{group.rank() * own, group.size() * own});
@@ -50,7 +66,7 @@ void TokenScoring::share_vocabulary(const std::optional<std::vector<int64_t>>& s
 Tensors TokenScoring::add_results() {
   if (!job_.data().is_meta()) {
     // In int64, since a narrower comparison would wrap the index.
-    const at::Tensor scored = job_.row_inputs[0].tensor.to(at::kLong).ne(ignore_index_);
+    const at::Tensor scored = labelled_.row_inputs[0].tensor.to(at::kLong).ne(ignore_index_);
     job_.mask = job_.mask.defined() ? scored.logical_and(job_.mask) : scored;
   }
   job_.row_outputs = {per_row(job_, dtype_), entropy_ ? per_row(job_, dtype_) : at::Tensor()};
@@ -58,6 +74,20 @@ Tensors TokenScoring::add_results() {
 
   const at::Tensor state = add_row_state(job_, math::TokenLogProbs::kSaved);
   return {job_.row_outputs[0], job_.row_outputs[1], job_.row_used, {}, state};
+}
+
+at::Tensor TokenScoring::score(Job rows) const {
+  if (support_.is_list() || rows.whole != nullptr) {
+    rows.whole = &labelled_;
+    rows.guard.raises = false;
+  }
+  return is_adjusted() ? run<math::AdjustedLogProbs>(rows, params())
+                       : run<math::TokenLogProbs>(rows, params());
+}
+
+void TokenScoring::conclude(const at::Tensor& health) const {
+  if (support_.is_list()) support_.relocate_culprit(health);
+  raise_if_asked(job_.guard, health);
 }
 
 void TokenScoring::add_incoming_gradients(int k) {
@@ -74,7 +104,13 @@ void TokenScoring::differentiate_temperature(const Job& rows) const {
   if (rows.row_outputs.empty()) return;
   Job shared = rows;
   shared.group = group_;
-  run<math::TokenTemperatureGradient>(shared, params());
+  is_adjusted() ? run<math::AdjustedTemperatureGradient>(shared, params())
+                : run<math::TokenTemperatureGradient>(shared, params());
+}
+
+void TokenScoring::differentiate_logits(const Job& rows, const at::Tensor& gradient) const {
+  is_adjusted() ? run_gradient<math::AdjustedLogProbsGradient>(rows, params(), {gradient})
+                : run_gradient<math::TokenLogProbsGradient>(rows, params(), {gradient});
 }
 
 at::Tensor TokenScoring::temperature_gradient(int k) const {
@@ -92,7 +128,8 @@ Tensors forward(const TokenLogProbsCall& call) {
   scoring.share_vocabulary(call.shard);
 
   Tensors results = scoring.add_results();
-  results[TokenScoring::kHealth] = run<math::TokenLogProbs>(scoring.job(), scoring.params());
+  results[TokenScoring::kHealth] = scoring.score(scoring.job());
+  if (scoring.support().is_list()) scoring.conclude(results[TokenScoring::kHealth]);
   return results;
 }
 
@@ -109,8 +146,14 @@ Tensors backward(const TokenLogProbsCall& call) {
   scoring.add_incoming_gradients(1);
   scoring.differentiate_temperature(scoring.job());
   const at::Tensor of_logits = overwrites ? logits.tensor : call.gradient_for(0, logits);
-  if (of_logits.defined())
-    run_gradient<math::TokenLogProbsGradient>(scoring.job(), scoring.params(), {of_logits});
+  if (of_logits.defined() && scoring.support().is_list()) {
+    const at::Tensor& listed = scoring.job().data();
+    scoring.differentiate_logits(scoring.job(), listed);
+    // All but one of the terms at any token are 0, so their order does not matter.
+    of_logits.zero_().scatter_add_(-1, scoring.support().ids(), listed);
+  } else if (of_logits.defined()) {
+    scoring.differentiate_logits(scoring.job(), of_logits);
+  }
   return {of_logits, scoring.temperature_gradient(1)};
 }
 

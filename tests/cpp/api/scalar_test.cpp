@@ -65,6 +65,8 @@ TEST(Scalar, LogRatioAndDensities) {
   expect_same(
       [](const auto& x, const auto& y, const auto& z) { return tanh_normal_log_prob(x, y, z); },
       [](auto x, auto y, auto z) { return scalar::tanh_normal_log_prob(x, y, z); });
+  expect_same([](const auto& x, const auto& y, const auto& z) { return normal_log_prob(x, y, z); },
+              [](auto x, auto y, auto z) { return scalar::normal_log_prob(x, y, z); });
 }
 
 }  // namespace

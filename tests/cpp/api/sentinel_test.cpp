@@ -1,5 +1,6 @@
 // What only the C++ forms of Guard, Sentinel and Monitor have. tests/python tests the logic that
 // they share.
+#include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/adam.h>
@@ -128,7 +129,7 @@ TEST_F(GuardedLoop, StopsOnANonfiniteWeight) {
 
 TEST(Guard, RestoresRunningStatisticsThatASkippedStepSpoiled) {
   torch::nn::BatchNorm1d model(4);
-  torch::optim::SGD optimizer(model->parameters(), 0.1);
+  torch::optim::Adam optimizer(model->parameters(), 0.1);
   Guard guard(model, optimizer, {.reporter = [](const std::string&) {}});
   model(at::full({3, 4}, kNan)).square().sum().backward();
   EXPECT_FALSE(guard.step());

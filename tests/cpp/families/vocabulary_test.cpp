@@ -163,12 +163,12 @@ TEST_P(Vocabulary, AnInfiniteKlSaturates) {
 // At q = p, the Hessian of KL is the Fisher matrix diag(p) - p p', and that of JS a quarter of it.
 TEST_P(Vocabulary, SecondDerivativesGiveFisherProducts) {
   const at::Tensor old = mat({{std::log(3), -kInf, 0}, {kNan, kInf, 0}, {0, kNan, 0}});
-  for (const auto& [divergence, share] :
-       {std::pair(&categorical_kl, 1.0), {&categorical_js, 0.25}}) {
+  for (const double share : {1.0, 0.25}) {
     for (const bool reversed : {false, true}) {
       const at::Tensor now = leaf(old);
+      const at::Tensor p = reversed ? now : old, q = reversed ? old : now, mask = vec({1, 0, 1});
       const at::Tensor value =
-          divergence(reversed ? now : old, reversed ? old : now, vec({1, 0, 1}), {}).value;
+          (share == 1 ? categorical_kl(p, q, mask) : categorical_js(p, q, mask)).value;
       const at::Tensor first = grad({value}, {now}, {vec({1, kNan, kNan})}, true, true)[0];
       const at::Tensor product = grad({first}, {now}, {mat({{4, 9, -4}}).expand({3, 3})})[0];
       EXPECT_TRUE(near(product, {1.5 * share, 0, -1.5 * share, 0, 0, 0, 0, 0, 0}));

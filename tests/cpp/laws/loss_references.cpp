@@ -45,12 +45,16 @@ class PolicyLoss {
 
   Answer solve() && {
     const std::string& kind = options_.kind;
-    const auto add_row = kind == "ppo"     ? &PolicyLoss::ppo
-                         : kind == "gspo"  ? &PolicyLoss::gspo
-                         : kind == "cispo" ? &PolicyLoss::cispo
-                         : kind == "sapo"  ? &PolicyLoss::sapo
-                         : kind == "gmpo"  ? &PolicyLoss::gmpo
-                                           : &PolicyLoss::reinforce;
+    const auto add_row = kind == "ppo"              ? &PolicyLoss::ppo
+                         : kind == "gspo"           ? &PolicyLoss::gspo
+                         : kind == "cispo"          ? &PolicyLoss::cispo
+                         : kind == "sapo"           ? &PolicyLoss::sapo
+                         : kind == "gmpo"           ? &PolicyLoss::gmpo
+                         : kind == "dro"            ? &PolicyLoss::dro
+                         : kind == "kl_cov"         ? &PolicyLoss::kl_cov
+                         : kind == "vespo"          ? &PolicyLoss::vespo
+                         : kind.starts_with("dppo") ? &PolicyLoss::dppo
+                                                    : &PolicyLoss::reinforce;
     for (const Positions& row : problem_.rows) (this->*add_row)(row);
     const bool by_rows = kind == "gspo" || kind == "sapo" || kind == "gmpo";
     reduce(problem_, std::move(losses_),
@@ -118,6 +122,80 @@ class PolicyLoss {
     for (const int64_t i : row) {
       token_ratio(i);
       losses_[i] = relative_to_itself(gain(i) * log_prob(i));
+    }
+  }
+
+  // An indicator.
+  Entry has_moved_too_far(int64_t i) const {
+    const Wide now = std::min<Wide>(log_prob(i).value(), 0);
+    const Wide old = std::min<Wide>(problem_.arguments[1][i].value(), 0);
+    const Wide p = std::exp(now), q = std::exp(old), sign = advantage(i) > 0 ? 1 : -1;
+    const Wide limit = advantage(i) > 0 ? options_.clip_high : options_.clip_low;
+    if (options_.kind == "dppo_tv") return above(problem_, {sign * (p - q), p + q}, limit);
+    if (sign * (now - old) <= 0) return {};
+    const Wide own = q * (old - now);
+    const Wide others =
+        -std::expm1(old) * std::log((1e-8L - std::expm1(old)) / (1e-8L - std::expm1(now)));
+    return above(problem_, {own + others, 1 + std::abs(own) + std::abs(others)}, limit);
+  }
+
+  void dppo(const Positions& row) {
+    const Wide cap = options_.dual_clip.value_or(20);
+    for (const int64_t i : row) {
+      const Wide ratio = token_ratio(i).value(), slope = gain(i) * std::min(ratio, cap);
+      const Entry cut = has_moved_too_far(i);
+      clipped_ += cut;
+      if (surely(cut)) continue;
+      const Wide loss = slope * log_prob(i).value(), doubt = std::max<Wide>(1, cut.scale);
+      losses_[i] = {function_of(log_prob(i), loss, slope, std::abs(slope) * doubt),
+                    std::abs(loss) * doubt};
+      clipped_lower_ += possibly(cut) ? undecided(problem_) : above(problem_, {ratio, ratio}, cap);
+    }
+  }
+
+  void dro(const Positions& row) {
+    for (const int64_t i : row) {
+      token_ratio(i);
+      losses_[i] = relative_to_itself(gain(i) * log_prob(i));
+      losses_[i] += relative_to_itself(weight(i) * options_.beta * log_ratio(i) * log_ratio(i) / 2);
+    }
+  }
+
+  // With a `cov_share` of 1. The families test the selection.
+  void kl_cov(const Positions& row) {
+    for (const int64_t i : row) {
+      const Real d = log_ratio(i);
+      const Wide sign = d.value() == 0 ? 0 : std::copysign(Wide{1}, d.value());
+      losses_[i] = relative_to_itself(gain(i) * token_ratio(i));
+      losses_[i] += relative_to_itself(weight(i) * options_.beta * sign * d);
+      clipped_ += indicator(true);
+    }
+  }
+
+  void vespo(const Positions& row) {
+    const Wide lowest = std::log(1e-8L);
+    Entry sum;
+    for (const int64_t i : row) {
+      kl_ += relative_to_itself(-log_ratio(i).value());
+      if (weight(i) == 0) continue;
+      sum += relative_to_itself(std::clamp<Wide>(log_ratio(i).value(), -clamp_, clamp_));
+      sum += relative_to_itself(std::clamp<Wide>(std::log(weight(i)), lowest, 20));
+    }
+    for (const int64_t i : row) {
+      if (weight(i) == 0) continue;
+      const Wide k = advantage(i) > 0 ? 2 : 3, lambda = advantage(i) > 0 ? 3 : 2;
+      const auto factor = [&](Wide log) {
+        const Wide s = std::clamp<Wide>(log, lowest, 20);
+        return std::exp(lambda + k * s - lambda * std::exp(s));
+      };
+      const Wide s = sum.value.value(), error = problem_.bound * (1 + std::abs(s) + sum.scale);
+      const Wide phi = factor(s);
+      const Wide spread =
+          std::max(std::abs(factor(s - error) - phi), std::abs(factor(s + error) - phi));
+      const Wide terms = std::abs(advantage(i)) * (phi * (1 + k) + spread / problem_.bound);
+      const Wide slope = -advantage(i) * phi;
+      losses_[i] = {function_of(log_prob(i), slope * log_prob(i).value(), slope, terms),
+                    terms * log_prob(i).magnitude()};
     }
   }
 
@@ -233,13 +311,17 @@ Answer value_loss(const Problem& problem, const ValueLossOptions& options) {
   Answer answer;
   const Wide limit = options.clip.value_or(kUnbounded);
   std::vector<Entry> losses(problem.arguments[0].size());
+  const auto penalty = [huber = options.huber.value_or(kUnbounded)](const Real& error) {
+    if (error.magnitude() <= huber) return error * error / 2;
+    return huber * (error * std::copysign(Wide{1}, error.value()) - huber / 2);
+  };
   Entry clipped;
   for (const int64_t i : problem.used) {
     const Real& value = problem.arguments[0][i];
     const Wide old = problem.arguments[1][i].value();
     const Wide target = problem.arguments[2][i].value();
     const Real error = value - target;
-    losses[i] = relative_to_itself(error * error / 2);
+    losses[i] = relative_to_itself(penalty(error));
     const Wide clipped_value = std::clamp(value.value(), old - limit, old + limit);
     if (clipped_value == value.value()) continue;
 
@@ -251,10 +333,10 @@ Answer value_loss(const Problem& problem, const ValueLossOptions& options) {
       // The two errors round to the same size, so either may be taken as the larger.
       losses[i] = {function_of(value, losses[i].value.value(), error.value(),
                                error.magnitude() / problem.bound),
-                   terms * terms / 2};
+                   penalty(terms).value()};
       clipped += undecided(problem);
     } else if (lead > 0) {
-      losses[i] = {clipped_error * clipped_error / 2, terms * terms / 2};
+      losses[i] = {penalty(clipped_error), penalty(terms).value()};
       clipped += indicator(true);
     }
   }

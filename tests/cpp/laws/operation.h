@@ -69,6 +69,8 @@ Split along(int64_t dim);
 /// The per-position results that depend on a position, besides its own.
 enum class Reach : uint8_t { kNoOther, kEarlierInRow, kRow, kScope };
 
+enum class SecondDerivative : uint8_t { kRefused, kZero, kSome };
+
 struct Operation {
   std::string name;  ///< In the dispatcher.
   std::string variant;
@@ -90,11 +92,13 @@ struct Operation {
   std::string behavior;
   /// Of a scan, whose rows they divide into episodes.
   Flags flags;
-  bool twice_differentiable = false;
+  SecondDerivative second_derivative = SecondDerivative::kRefused;
   bool takes_mask = true;
   bool takes_offsets = false;
   bool returns_valid = true;
   bool skipped_is_nan = false;
+  /// Under every policy, a bad position drops its row, whose reduced result is NaN.
+  bool drops_rows = false;
   bool keeps_dtype = false;
   bool can_propagate = true;
   int64_t least_rank = 0;

@@ -129,10 +129,12 @@ TEST_P(Backward, GivesASecondDerivativeOrRefusesItByName) {
   const Call call = placed(call_of({3, 5}), subject().device);
   const Outcome outcome = evaluate(operation(), call, /*create_graph=*/true);
   EXPECT_TRUE(identical(outcome, evaluate(operation(), call)));
-  const auto again = [&] { outcome.gradients[0].square().sum().backward(); };
-  if (operation().twice_differentiable) {
+  const auto again = [&] { outcome.gradients[0].square().add(call.data[0], 0).sum().backward(); };
+  if (operation().second_derivative != SecondDerivative::kRefused) {
     again();
-    EXPECT_GT(call.data[0].grad().abs().sum().item<double>(), 0);
+    const auto size = call.data[0].grad().abs().sum().item<double>();
+    EXPECT_TRUE(operation().second_derivative == SecondDerivative::kZero ? size == 0 : size > 0)
+        << size;
   } else {
     EXPECT_TRUE(contains(message_of<c10::Error>(again), operation().name));
   }

@@ -215,7 +215,8 @@ class Oracle {
                     .least_normal = limits.smallest / limits.epsilon,
                     .epsilon = limits.epsilon,
                     .float64_work = work_ == at::kDouble,
-                    .bound = bound(work_)};
+                    .bound = bound(work_),
+                    .guards = guards_};
     for (const Operand& operand : operands_) {
       problem.lowest.push_back(lowest_of(problem.arguments.size()));
       std::vector<Real>& argument = problem.arguments.emplace_back();
@@ -291,6 +292,7 @@ class Oracle {
         element = {kNan};
       }
       if (needs_values && bad_scopes_[i] && empty_scopes_[i]) element = {kNan};
+      if (operation_.drops_rows && bad_scopes_[i]) element = {kNan};
       if (operation_.skipped_is_nan && skipped(unit)) element = {kNan};
     }
     return out;
@@ -330,7 +332,7 @@ class Oracle {
   const Partition scopes_;
   const at::ScalarType work_;
   const at::ScalarType result_;
-  const bool skips_rows_ = call_.policy == "skip_row";
+  const bool skips_rows_ = call_.policy == "skip_row" || operation_.drops_rows;
   const bool guards_ = call_.policy == "guard";
 
   Tape tape_;

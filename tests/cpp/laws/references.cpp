@@ -152,6 +152,33 @@ Answer group_normalize(const Problem& problem, bool leave_one_out, bool scale, d
   return answer;
 }
 
+Answer group_baseline(const Problem& problem, bool scale, double eps) {
+  Answer answer;
+  auto& value = answer.add(problem, "value", Field::kPerElement, Field::kDetached);
+  const Series& scores = problem.arguments[0];
+  for (const Positions& group : problem.scopes) {
+    if (group.size() < 2) continue;
+    const Series deviation = deviations(scores, group);
+    const Real divisor = scale ? sqrt(variance(deviation, 1)) + eps : 1;
+    if (divisor.value() == 0) continue;
+    if (problem.arguments.size() == 1) {
+      Positions order = group;
+      std::ranges::sort(order, {}, [&](int64_t i) { return -scores[i].value(); });
+      value[order[0]] = relative_to_itself((scores[order[0]] - scores[order[1]]) / divisor);
+      value[order[0]].roundings = 4 * std::sqrt(count(group));
+      continue;
+    }
+    Series weights;
+    for (const int64_t i : group) weights.push_back(problem.arguments[1][i]);
+    const Wide weight = total(problem.arguments[1], group).value.value();
+    const Real baseline = weight == 0 ? 0 : dot(weights, deviation) / weight;
+    for (size_t k = 0; k < group.size(); ++k)
+      value[group[k]].value = (deviation[k] - baseline) / divisor;
+    scale_by_largest(value, group);
+  }
+  return answer;
+}
+
 Answer stats(const Problem& problem, double correction) {
   Answer answer;
   auto& counts = answer.add(problem, "count", Field::kPerScope, Field::kCount);
@@ -194,6 +221,56 @@ Answer pearson(const Problem& problem) {
   const Series y = deviations(problem.arguments[1], problem.used);
   const Real norms = sqrt(dot(x, x)) * sqrt(dot(y, y));
   if (norms.value() != 0) value[0] = {dot(x, y) / norms, 1};
+  return answer;
+}
+
+Answer quantile(const Problem& problem, double q) {
+  Answer answer;
+  auto& value = answer.add(problem, "value", Field::kPerScope);
+  const Series& x = problem.arguments[0];
+  for (size_t s = 0; s < problem.scopes.size(); ++s) {
+    Positions order = problem.scopes[s];
+    if (order.empty()) continue;
+    std::ranges::sort(order, {}, [&](int64_t i) { return x[i].value(); });
+    const auto with_its_ties = [&](Wide rank) {
+      const Wide own = x[order[static_cast<size_t>(rank)]].value();
+      const auto ties =
+          std::ranges::equal_range(order, own, {}, [&](int64_t i) { return x[i].value(); });
+      Real mean = own;
+      for (const int64_t i : ties) mean += (x[i] - own) / count(ties);
+      return relative_to_itself(mean);
+    };
+    const Wide place = q * (count(order) - 1), weight = place - std::floor(place);
+    value[s] = times(with_its_ties(std::floor(place)), 1 - weight);
+    value[s] += times(with_its_ties(std::ceil(place)), weight);
+  }
+  return answer;
+}
+
+Answer log_sum_exp(const Problem& problem) {
+  Answer answer;
+  auto& value = answer.add(problem, "value", Field::kPerScope);
+  const Series& x = problem.arguments[0];
+  for (size_t s = 0; s < problem.scopes.size(); ++s) {
+    if (problem.scopes[s].empty()) continue;
+    Wide high = -kInfinity;
+    for (const int64_t i : problem.scopes[s]) high = std::max(high, x[i].value());
+    Real sum;
+    for (const int64_t i : problem.scopes[s]) sum += rough_exp(problem, x[i] - high);
+    value[s] = {high + log_of(sum), 1 + std::abs(high) + std::log(sum.value())};
+  }
+  return answer;
+}
+
+Answer explained_variance(const Problem& problem) {
+  Answer answer;
+  auto& value = answer.add(problem, "value", Field::kPerScope, Field::kDetached);
+  const Series x = deviations(problem.arguments[0], problem.used);
+  const Series y = deviations(problem.arguments[1], problem.used);
+  Series residuals;
+  for (size_t k = 0; k < y.size(); ++k) residuals.push_back(y[k] - x[k]);
+  if (const Wide squares = dot(y, y).value(); squares > 0)
+    value[0] = {1 - dot(residuals, residuals) / squares, 1 + 2 * dot(x, x).value() / squares};
   return answer;
 }
 

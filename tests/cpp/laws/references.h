@@ -62,6 +62,7 @@ struct Problem {
   bool float64_work = false;
   /// The documented error, as a share of an entry's scale.
   Wide bound = 0;
+  bool guards = false;  ///< The policy is "guard".
 };
 
 struct Entry {
@@ -111,15 +112,21 @@ using StateOfElement = std::function<State(int64_t element)>;
 Answer log_ratio(const Problem& problem, double clamp);
 /// Without `number`, the temperature is the second argument.
 Answer temperature(const Problem& problem, std::optional<double> number);
-Answer token_log_probs(const Problem& problem, std::optional<double> number, bool entropy);
+Answer token_log_probs(const Problem& problem, std::optional<double> number, bool entropy,
+                       double softcap, double scale);
 Answer categorical_kl(const Problem& problem);
-Answer categorical_js(const Problem& problem);
+Answer categorical_js(const Problem& problem, double beta);
 Answer l2_normalize(const Problem& problem);
 Answer whiten(const Problem& problem, double eps, double correction, bool center);
 Answer group_normalize(const Problem& problem, bool leave_one_out, bool scale, double eps);
+/// The second argument, if there is one, weighs the mean. Otherwise the baseline is the runner-up.
+Answer group_baseline(const Problem& problem, bool scale, double eps);
 Answer stats(const Problem& problem, double correction);
 Answer mean(const Problem& problem);
 Answer pearson(const Problem& problem);
+Answer quantile(const Problem& problem, double q);
+Answer log_sum_exp(const Problem& problem);
+Answer explained_variance(const Problem& problem);
 Answer running_update(const Problem& problem, const StateOfElement& before);
 Answer running_normalize(const Problem& problem, int64_t elements, const StateOfElement& state,
                          double eps, double limit);

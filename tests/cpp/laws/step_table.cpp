@@ -1,10 +1,12 @@
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
 
+#include "backends/common/health_record.h"
 #include "laws/step_references.h"
 #include "laws/table.h"
-#include "rlguard/densities.h"
 #include "rlguard/screen.h"
 
 namespace rlguard::test {
@@ -27,7 +29,10 @@ struct PolicyInputs {
 
 Operation policy_row(std::string variant, PolicyLossOptions options,
                      const PolicyInputs& inputs = {}) {
-  const bool geometric = options.kind == "gmpo";
+  const bool geometric = options.kind == "gmpo" || options.kind == "vespo";
+  const bool linear =
+      std::set<std::string>{"cispo", "reinforce", "dppo_tv", "dppo_kl", "vespo"}.contains(
+          options.kind);
   std::vector<Argument> arguments = {log_probs("log_probs", true)};
   if (!inputs.on_policy) arguments.push_back(log_probs("old_log_probs", false));
   arguments.push_back(
@@ -59,6 +64,7 @@ Operation policy_row(std::string variant, PolicyLossOptions options,
       .stay_zero =
           options.denominator.number() ? std::set<std::string>{"value"} : std::set<std::string>{},
       .behavior = "old_log_probs",
+      .second_derivative = linear ? SecondDerivative::kZero : SecondDerivative::kSome,
       .takes_offsets = true,
       .returns_valid = options.reduction == "none"};
 }
@@ -72,6 +78,7 @@ Operation kl_row(std::string variant, const KlOptions& options) {
           .arguments = {log_probs("log_probs", true), log_probs("ref_log_probs", true)},
           .run = run,
           .reference = [=](const Problem& p) { return reference::kl_estimate(p, options); },
+          .second_derivative = SecondDerivative::kSome,
           .takes_offsets = true,
           .returns_valid = options.reduction == "none"};
 }
@@ -99,6 +106,7 @@ Operation value_row(std::string variant, const ValueLossOptions& options) {
           .arguments = arguments,
           .run = run,
           .reference = [=](const Problem& p) { return reference::value_loss(p, options); },
+          .second_derivative = SecondDerivative::kSome,
           .takes_offsets = true,
           .returns_valid = options.reduction == "none"};
 }
@@ -112,8 +120,41 @@ Operation aggregate_row(std::string variant, const AggregateOptions& options) {
           .arguments = {numbers("x")},
           .run = run,
           .reference = [=](const Problem& p) { return reference::aggregate(p, options); },
+          .second_derivative = SecondDerivative::kZero,
           .takes_offsets = true,
           .returns_valid = options.reduction == "none"};
+}
+
+// An odd batch gets a last row that is masked out.
+Operation preference_row(std::string variant, const PreferenceLossOptions& options) {
+  std::vector<Argument> arguments = {log_probs("log_probs", true)};
+  if (options.kind != "simpo" && options.kind != "orpo")
+    arguments.push_back(log_probs("ref_log_probs", true));
+  const auto run = [=](Call c) {
+    const Shape shape = c.shape();
+    const auto extend = [](at::Tensor& x) { x = at::cat({x, at::zeros_like(x.slice(0, 0, 1))}); };
+    if (shape[0] % 2 == 1) {
+      if (!c.mask) c.mask = c.data[0].new_ones(shape, at::kBool);
+      extend(*c.mask);
+      std::ranges::for_each(c.data, extend);
+    }
+    const Loss out = preference_loss(c.data[0], c.data.size() > 1 ? c.data[1] : at::Tensor(),
+                                     c.mask, for_call(options, c));
+    const at::Tensor health = out.health.tensor().clone();
+    if (shape[0] % 2 == 1) health[kernels::kEmptyRows].sub_(c.data[0][0].numel() / shape.back());
+    return result_of_loss({out.value, out.valid, out.metrics, Health(health)});
+  };
+  const auto formula = [=](const Problem& p) {
+    return reference::preference_loss(p, options,
+                                      p.rows.size() / p.shape[0] * ((p.shape[0] + 1) / 2));
+  };
+  return {.name = "preference_loss",
+          .variant = std::move(variant),
+          .arguments = arguments,
+          .run = run,
+          .reference = formula,
+          .second_derivative = SecondDerivative::kSome,
+          .returns_valid = false};
 }
 
 Operation screen_row(std::string variant, const std::vector<Argument::Extent>& extents) {
@@ -147,11 +188,16 @@ Advantages run_scan(const Call& c, VtraceOptions o, const ScanInputs& inputs) {
   o.terminated = flags(c, inputs.flags.terminated_every);
   if (inputs.next_values) o.next_values = c.data.back();
   if (inputs.bootstrap) o.bootstrap = c.data.back();
+  if (inputs.retrace) {
+    return retrace(
+        c.data[0], c.data[1], c.data[2], c.data[3], c.data[4], c.mask,
+        {o.gamma, o.lam, o.done, o.terminated, o.dim, o.clamp, o.on_nonfinite, o.offsets});
+  }
   if (inputs.log_probs) return vtrace(c.data[0], c.data[1], c.data[2], c.data[3], c.mask, o);
   if (inputs.values) {
     return gae(c.data[0], c.data[1], c.mask,
                {o.gamma, o.lam, o.done, o.terminated, o.next_values, o.bootstrap, o.dim,
-                o.on_nonfinite, o.offsets});
+                o.on_nonfinite, o.offsets, inputs.steps});
   }
   return discounted_returns(c.data[0], c.mask,
                             {o.gamma, o.done, o.bootstrap, o.dim, o.on_nonfinite, o.offsets});
@@ -160,7 +206,7 @@ Advantages run_scan(const Call& c, VtraceOptions o, const ScanInputs& inputs) {
 // The inputs choose among the three recursions, whose options are all among V-trace's.
 Operation scan_row(std::string variant, const VtraceOptions& options, const ScanInputs& inputs) {
   std::vector<Argument> arguments = {numbers("rewards", false)};
-  if (inputs.values) arguments.push_back(state_values("values"));
+  if (inputs.values) arguments.push_back(state_values(inputs.retrace ? "q_values" : "values"));
   if (inputs.log_probs) {
     arguments.insert(arguments.end(),
                      {log_probs("log_probs", false), log_probs("behavior_log_probs", false)});
@@ -172,9 +218,10 @@ Operation scan_row(std::string variant, const VtraceOptions& options, const Scan
     const Advantages out = run_scan(c, for_call(options, c), inputs);
     return {{{"value", out.value}, {"returns", out.returns}}, out.valid, out.health};
   };
-  return {.name = inputs.log_probs ? "vtrace"
-                  : inputs.values  ? "gae"
-                                   : "discounted_returns",
+  return {.name = inputs.retrace     ? "retrace"
+                  : inputs.log_probs ? "vtrace"
+                  : inputs.values    ? "gae"
+                                     : "discounted_returns",
           .variant = std::move(variant),
           .arguments = arguments,
           .run = run,
@@ -223,35 +270,6 @@ Operation metrics_row(std::string variant, const RolloutMetricsOptions& options)
           .returns_valid = false};
 }
 
-Operation log1mexp_row() {
-  return {.name = "log1mexp",
-          .arguments = {{.name = "x",
-                         .differentiable = true,
-                         .mean = -0.5,
-                         .spread = 1.5,
-                         .domain = Argument::kNegative}},
-          .run = [](const Call& c) { return result_of(log1mexp(c.data[0], c.mask, {c.policy})); },
-          .reference = reference::log1mexp,
-          .skipped_is_nan = true};
-}
-
-Operation tanh_normal_row(std::string variant, Argument::Extent loc, Argument::Extent scale) {
-  const auto run = [](const Call& c) {
-    return result_of(tanh_normal_log_prob(c.data[0], c.data[1], c.data[2], c.mask, {c.policy}));
-  };
-  return {.name = "tanh_normal_log_prob",
-          .variant = std::move(variant),
-          .arguments = {{.name = "u", .differentiable = true, .spread = 3},
-                        {.name = "loc", .extent = loc, .differentiable = true},
-                        {.name = "scale",
-                         .extent = scale,
-                         .differentiable = true,
-                         .domain = Argument::kPositive}},
-          .run = run,
-          .reference = reference::tanh_normal_log_prob,
-          .skipped_is_nan = true};
-}
-
 std::vector<Operation> loss_variations() {
   return {
       policy_row("gspo_clamped", {.kind = "gspo", .reduction = "token_mean", .clamp = 0.06}),
@@ -266,6 +284,20 @@ std::vector<Operation> loss_variations() {
                  {kFull, kColumn}),
       policy_row("gmpo_on_policy", {.kind = "gmpo"}, {.on_policy = true}),
       policy_row("reinforce_on_policy", {.kind = "reinforce"}, {kScalar, kFull, true}),
+      policy_row("dppo_tv",
+                 {.kind = "dppo_tv", .clip_low = 0.03, .clip_high = 0.05, .dual_clip = 1.5},
+                 {kPerRow, kFull}),
+      policy_row("dro", {.kind = "dro", .reduction = "none", .beta = 0.3}, {kFull, kFull}),
+      policy_row("kl_cov", {.kind = "kl_cov", .beta = 0.7, .cov_share = 1}, {kFull, kPerRow}),
+      policy_row("vespo", {.kind = "vespo", .clamp = 0.01}, {kPerRow}),
+      policy_row("vespo_none", {.kind = "vespo", .reduction = "none"}, {kFull, kFull}),
+      preference_row("dpo", {}),
+      preference_row("smoothed", {.beta = 2, .label_smoothing = 0.1}),
+      preference_row("ipo", {.kind = "ipo"}),
+      preference_row("hinge", {.kind = "hinge", .beta = 0.5}),
+      preference_row("simpo", {.kind = "simpo", .beta = 2.5}),
+      preference_row("orpo", {.kind = "orpo"}),
+      value_row("huber", {.huber = 0.75}),
       kl_row("k1", {.kind = "k1", .reduction = "none"}),
       kl_row("kl_capped", {.kind = "kl", .cap = 0.5, .straight_through = true}),
       kl_row("abs", {.kind = "abs", .cap = 0.5, .reduction = "sum"}),
@@ -306,8 +338,19 @@ std::vector<Operation> other_variations() {
                                                   {"seq_sum_k1", 50}},
                                        .clamp = 1.5}),
       metrics_row("clamped", {.clamp = 0.75}),
-      tanh_normal_row("full", kFull, kFull),
-      tanh_normal_row("broadcast", kColumn, kScalar),
+      scan_row("td", {.gamma = 0.9}, {.values = true, .bootstrap = true, .steps = 1}),
+      scan_row("three_steps", {.gamma = 0.9, .lam = 0.8, .dim = 0},
+               {.values = true,
+                .next_values = true,
+                .flags = {.done_every = 7, .terminated_every = 21},
+                .steps = 3}),
+      scan_row("four_steps", {.gamma = 0.99}, {.values = true, .steps = 4}),
+      scan_row("episodes", {.gamma = 0.9, .lam = 0.95},
+               {.values = true,
+                .log_probs = true,
+                .next_values = true,
+                .flags = {.done_every = 13, .terminated_every = 39},
+                .retrace = true}),
   };
 }
 
@@ -330,6 +373,7 @@ std::vector<Operation> step_rows() {
       policy_row("cispo", {.kind = "cispo", .clip_high = 0.28}, {kFull, kPerRow}),
       policy_row("sapo", {.kind = "sapo"}),
       policy_row("gmpo", {.kind = "gmpo", .clip_low = 0.3, .clip_high = 0.4}, {kFull, kFull}),
+      policy_row("dppo_kl", {.kind = "dppo_kl", .clip_low = 0.01, .clip_high = 0.02}),
       policy_row("reinforce", {.kind = "reinforce", .clamp = 0.75}, {kColumn}),
 
       kl_row("default", {}),
@@ -357,9 +401,6 @@ std::vector<Operation> step_rows() {
                                .veto = 0.2}),
       correction_row("sequence", {.level = "sequence"}),
       metrics_row("veto", {.veto = 0.25}),
-
-      log1mexp_row(),
-      tanh_normal_row("shared_scale", kFull, kPerColumn),
   };
 }
 
@@ -367,6 +408,8 @@ const std::vector<Operation>& variations() {
   static const std::vector<Operation> table = [] {
     std::vector<Operation> rows = loss_variations();
     std::ranges::move(other_variations(), std::back_inserter(rows));
+    std::ranges::move(core_variations(), std::back_inserter(rows));
+    std::ranges::move(density_variations(), std::back_inserter(rows));
     std::ranges::move(vocabulary_variations(), std::back_inserter(rows));
     return rows;
   }();

@@ -55,6 +55,7 @@ Operation log_ratio_row(std::string variant, const LogRatioOptions& options) {
           [=](const Problem& p) {
             return reference::log_ratio(p, options.clamp.value_or(kUnbounded));
           },
+      .second_derivative = SecondDerivative::kZero,
       .takes_offsets = true};
 }
 
@@ -141,22 +142,30 @@ at::Tensor scattered_ids(const at::Tensor& scores) {
   return ids.to(scores.device());
 }
 
-Operation group_row(std::string variant, Grouping grouping, const GroupNormalizeOptions& options) {
+Operation group_row(std::string variant, Grouping grouping, const GroupNormalizeOptions& options,
+                    bool weighted = false) {
+  std::vector<Argument> arguments = {numbers("scores", false)};
+  if (weighted)
+    arguments.push_back(
+        {.name = "weights", .may_be_integer = true, .domain = Argument::kNotNegative});
   const Split groups = [=](const Shape& shape) { return groups_of(grouping, shape); };
   const auto run = [=](const Call& c) {
     const at::Tensor& scores = c.data[0];
-    const GroupNormalizeOptions chosen = for_call(options, c);
+    GroupNormalizeOptions chosen = for_call(options, c);
+    if (weighted) chosen.weights = c.data[1];
     return result_of(grouping == Grouping::kScatteredIds
                          ? group_normalize(scores, scattered_ids(scores), chosen)
                          : group_normalize(scores, group_size(grouping, c.shape()), chosen));
   };
   const auto formula = [=](const Problem& p) {
+    if (weighted || options.baseline == "runner_up")
+      return reference::group_baseline(p, options.scale, options.eps);
     return reference::group_normalize(p, options.baseline == "leave_one_out", options.scale,
                                       options.eps);
   };
   return {.name = "group_normalize",
           .variant = std::move(variant),
-          .arguments = {numbers("scores", false)},
+          .arguments = arguments,
           .run = run,
           .reference = formula,
           .rows = groups,
@@ -196,7 +205,44 @@ Operation mean_row(std::string variant, const MeanOptions& options) {
                                 .arguments = {numbers("x")},
                                 .run = run,
                                 .reference = reference::mean,
+                                .second_derivative = SecondDerivative::kZero,
                                 .returns_valid = false});
+}
+
+Operation quantile_row(std::string variant, double q, const QuantileOptions& options) {
+  const auto run = [=](const Call& c) {
+    return result_of(masked_quantile(c.data[0], q, c.mask, for_call(options, c)));
+  };
+  return over_dim(options.dim,
+                  {.name = "masked_quantile",
+                   .variant = std::move(variant),
+                   .arguments = {numbers("x")},
+                   .run = run,
+                   .reference = [=](const Problem& p) { return reference::quantile(p, q); },
+                   .returns_valid = false});
+}
+
+Operation log_sum_exp_row(std::string variant, const LogSumExpOptions& options) {
+  const auto run = [=](const Call& c) {
+    return result_of(masked_logsumexp(c.data[0], c.mask, for_call(options, c)));
+  };
+  return over_dim(options.dim, {.name = "masked_logsumexp",
+                                .variant = std::move(variant),
+                                .arguments = {numbers("x")},
+                                .run = run,
+                                .reference = reference::log_sum_exp,
+                                .returns_valid = false});
+}
+
+Operation explained_variance_row() {
+  const auto run = [](const Call& c) {
+    return result_of(explained_variance(c.data[0], c.data[1], c.mask, {c.policy}));
+  };
+  return {.name = "explained_variance",
+          .arguments = {numbers("predictions", false), numbers("targets", false)},
+          .run = run,
+          .reference = reference::explained_variance,
+          .returns_valid = false};
 }
 
 Operation pearson_row() {
@@ -313,6 +359,8 @@ std::vector<Operation> core_rows() {
       mean_row("dim0", {.dim = 0}),
       mean_row("dim1", {.dim = 1}),
       pearson_row(),
+      quantile_row("default", 0.75, {}),
+      log_sum_exp_row("last_dim", {.dim = -1}),
 
       update_row("scalar", 0, nothing_seen),
       update_row("vector", 1, something_seen),
@@ -323,10 +371,25 @@ std::vector<Operation> core_rows() {
 
 }  // namespace
 
+std::vector<Operation> core_variations() {
+  using enum Grouping;
+  return {group_row("weighted", kLastDimension, {}, /*weighted=*/true),
+          group_row("ids_weighted", kScatteredIds, {.scale = false}, /*weighted=*/true),
+          group_row("runner_up", kSmallSize, {.baseline = "runner_up"}),
+          group_row("ids_runner_up", kScatteredIds, {.baseline = "runner_up", .scale = false}),
+          quantile_row("median_by_row", 0.5, {.dim = -1}),
+          quantile_row("least_by_column", 0, {.dim = 0}),
+          quantile_row("greatest", 1, {}),
+          log_sum_exp_row("default", {}),
+          log_sum_exp_row("dim0", {.dim = 0}),
+          explained_variance_row()};
+}
+
 const std::vector<Operation>& operations() {
   static const std::vector<Operation> table = [] {
     std::vector<Operation> rows = core_rows();
     std::ranges::move(step_rows(), std::back_inserter(rows));
+    std::ranges::move(density_rows(), std::back_inserter(rows));
     std::ranges::move(vocabulary_rows(), std::back_inserter(rows));
     return rows;
   }();

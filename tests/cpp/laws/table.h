@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "laws/operation.h"
+#include "rlguard/results.h"
 
 namespace rlguard::test {
 
@@ -57,8 +58,11 @@ Options for_call(Options options, const Call& call) {
   return options;
 }
 
-/// The losses, advantages, rollout correction and log-probabilities.
+/// The losses, advantages and rollout correction.
 std::vector<Operation> step_rows();
+std::vector<Operation> core_variations();
+std::vector<Operation> density_rows();
+std::vector<Operation> density_variations();
 std::vector<Operation> vocabulary_rows();
 std::vector<Operation> vocabulary_variations();
 

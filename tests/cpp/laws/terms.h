@@ -106,6 +106,16 @@ inline void count_clamped_row(const Problem& problem, const Positions& row, cons
   if (possibly(beyond)) (surely(beyond) ? answer.clamped : answer.maybe_clamped) += std::ssize(row);
 }
 
+inline Real log_of(const Real& x) { return function_of(x, std::log(x.value()), 1 / x.value()); }
+
+/// The error of an exponential grows with its argument, and with that argument's own `noise`. One
+/// near the subnormal range may be lost.
+inline Real rough_exp(const Problem& problem, const Real& x, Wide noise = 0) {
+  const Wide power = std::exp(x.value());
+  const Wide lost = power < 2 * problem.least_normal ? power / problem.bound : 0;
+  return function_of(x, power, power, power * (1 + x.magnitude() + noise) + lost);
+}
+
 /// e^x - 1 - x.
 inline Wide exp_remainder(Wide x) {
   if (std::abs(x) > 0.01) return std::expm1(x) - x;

@@ -3,14 +3,16 @@
 namespace rlguard::test::reference {
 namespace {
 
-Real log_of(const Real& x) { return function_of(x, std::log(x.value()), 1 / x.value()); }
+Real soft_capped(const Problem& problem, const Real& x, Wide cap) {
+  if (std::isinf(cap)) return x;
+  const Wide y = x.value() / cap, slope = std::abs(y) > 4000 ? 0 : std::pow(std::cosh(y), -2);
+  const Wide lost = slope < 8 * problem.least_normal ? slope / problem.bound : 0;
+  return function_of(x, cap * std::tanh(y), slope, slope * (1 + 2 * std::abs(y)) + lost);
+}
 
-// The error of an exponential grows with its argument, and one near the subnormal range may be
-// lost.
-Real rough_exp(const Problem& problem, const Real& x) {
-  const Wide power = std::exp(x.value());
-  const Wide lost = power < 2 * problem.least_normal ? power / problem.bound : 0;
-  return function_of(x, power, power, power * (1 + x.magnitude()) + lost);
+// What the rounding of two capped logits adds to their tempered difference.
+Wide noise_of(Wide cap, const Real& temperature) {
+  return std::isinf(cap) ? 0 : 2 * cap / temperature.value();
 }
 
 struct Token {
@@ -19,16 +21,18 @@ struct Token {
 };
 
 std::vector<Token> softmax(const Problem& problem, size_t argument, int64_t row,
-                           const Real& temperature) {
+                           const Real& temperature, Wide cap = kInfinity, Wide scale = 1) {
   const int64_t width = problem.shape.back();
   const auto first = problem.arguments[argument].begin() + row * width;
-  const Wide high = std::ranges::max_element(first, first + width, {}, &Real::value)->value();
+  const auto adjusted = [&](const Real& x) { return soft_capped(problem, x * scale, cap); };
+  const Wide high =
+      adjusted(*std::ranges::max_element(first, first + width, {}, &Real::value)).value();
   std::vector<Token> tokens(width);
   Real sum;
   for (int64_t v = 0; v < width; ++v) {
     if (first[v].value() <= problem.lowest[argument]) continue;
-    const Real scaled = (first[v] - high) / temperature;
-    tokens[v] = {false, scaled, rough_exp(problem, scaled)};
+    const Real scaled = (adjusted(first[v]) - high) / temperature;
+    tokens[v] = {false, scaled, rough_exp(problem, scaled, noise_of(cap, temperature))};
     sum += tokens[v].prob;
   }
   const Real log_sum = log_of(sum);
@@ -60,20 +64,22 @@ Wide leverage(const Token& p, const Token& q) {
 
 }  // namespace
 
-Answer token_log_probs(const Problem& problem, std::optional<double> number, bool entropy) {
+Answer token_log_probs(const Problem& problem, std::optional<double> number, bool entropy,
+                       double softcap, double scale) {
   Answer answer;
   auto& values = answer.add(problem, "value", Field::kPerScope);
   auto& entropies = answer.add(problem, "entropy", Field::kPerScope);
   const int64_t width = problem.shape.back();
   for (const int64_t row : problem.used) {
-    const Real temperature = number ? *number : problem.arguments[1][row * width];
-    const std::vector<Token> tokens =
-        softmax(problem, 0, row, temperature.value() > 0 ? temperature : 1);
+    const Real given = number ? *number : problem.arguments[1][row * width];
+    const Real temperature = given.value() > 0 ? given : 1;
+    const Wide noise = noise_of(softcap, temperature);
+    const std::vector<Token> tokens = softmax(problem, 0, row, temperature, softcap, scale);
     const Real picked = tokens[token_of(row, width)].log_prob;
     Real sum;
     for (const Token& token : tokens) sum += -token.prob * token.log_prob;
-    values[row] = {picked, 1 + picked.magnitude()};
-    entropies[row] = {sum, 1 + sum.magnitude()};
+    values[row] = {picked, 1 + noise + picked.magnitude()};
+    entropies[row] = {sum, 1 + noise + sum.magnitude()};
   }
   if (!entropy) answer.fields.erase("entropy");
   return answer;
@@ -93,13 +99,14 @@ Answer categorical_kl(const Problem& problem) {
   });
 }
 
-Answer categorical_js(const Problem& problem) {
-  return divergence(problem, [](Entry& sum, const Token& p, const Token& q) {
+Answer categorical_js(const Problem& problem, double beta) {
+  return divergence(problem, [=](Entry& sum, const Token& p, const Token& q) {
     sum.scale += leverage(p, q);
-    for (const Token& side : {p, q}) {
+    const Real mixture = p.prob * beta + q.prob * (1 - Wide{beta});
+    for (const auto& [side, weight] : {std::pair<Token, Wide>(p, beta), {q, 1 - Wide{beta}}}) {
       // Smaller ones matter to no dtype, and their reciprocals would overflow.
       if (side.prob.value() < 1e-2000L) continue;
-      sum.value += side.prob * (side.log_prob - log_of((p.prob + q.prob) / 2)) / 2;
+      sum.value += side.prob * (side.log_prob - log_of(mixture)) * weight;
     }
   });
 }

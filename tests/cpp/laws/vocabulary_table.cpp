@@ -39,27 +39,34 @@ Operation scoring_row(std::string variant, std::optional<Argument::Extent> exten
     return result;
   };
   const auto formula = [=](const Problem& p) {
-    return reference::token_log_probs(p, extent ? std::nullopt : options.temperature.number(),
-                                      options.entropy);
+    return reference::token_log_probs(
+        p, extent ? std::nullopt : options.temperature.number(), options.entropy,
+        options.softcap.value_or(reference::kUnbounded), options.logit_scale);
   };
   return with_a_result_per_row({.name = "token_log_probs",
                                 .variant = std::move(variant),
                                 .arguments = arguments,
                                 .run = run,
                                 .reference = formula,
-                                .picks_token = true});
+                                .picks_token = true,
+                                .second_derivative = SecondDerivative::kSome});
 }
 
-Operation divergence_row(std::string name, decltype(&categorical_kl) function, Reference formula) {
-  return with_a_result_per_row({.name = std::move(name),
+// Without `beta`, it is KL.
+Operation divergence_row(std::string variant, std::optional<double> beta) {
+  const auto run = [=](const Call& c) {
+    return result_of(beta ? categorical_js(c.data[0], c.data[1], c.mask, {c.policy, *beta})
+                          : categorical_kl(c.data[0], c.data[1], c.mask, {c.policy}));
+  };
+  const auto formula = [=](const Problem& p) {
+    return beta ? reference::categorical_js(p, *beta) : reference::categorical_kl(p);
+  };
+  return with_a_result_per_row({.name = beta ? "categorical_js" : "categorical_kl",
+                                .variant = std::move(variant),
                                 .arguments = {logits("p_logits"), logits("q_logits")},
-                                .run =
-                                    [=](const Call& c) {
-                                      return result_of(
-                                          function(c.data[0], c.data[1], c.mask, {c.policy}));
-                                    },
-                                .reference = std::move(formula),
-                                .twice_differentiable = true});
+                                .run = run,
+                                .reference = formula,
+                                .second_derivative = SecondDerivative::kSome});
 }
 
 }  // namespace
@@ -67,14 +74,18 @@ Operation divergence_row(std::string name, decltype(&categorical_kl) function, R
 std::vector<Operation> vocabulary_rows() {
   return {scoring_row("per_row", Argument::kPerRow, {}),
           scoring_row("in_place", std::nullopt, {.temperature = 0.7, .inplace_backward = true}),
-          divergence_row("categorical_kl", categorical_kl, reference::categorical_kl),
-          divergence_row("categorical_js", categorical_js, reference::categorical_js)};
+          divergence_row("", std::nullopt), divergence_row("", 0.5)};
 }
 
 std::vector<Operation> vocabulary_variations() {
-  return {scoring_row("no_entropy", std::nullopt, {.entropy = false}),
-          scoring_row("greedy", std::nullopt, {.temperature = -1.0}),
-          scoring_row("column", Argument::kColumn, {})};
+  return {
+      scoring_row("no_entropy", std::nullopt, {.entropy = false}),
+      scoring_row("greedy", std::nullopt, {.temperature = -1.0}),
+      scoring_row("column", Argument::kColumn, {}),
+      scoring_row("scaled", std::nullopt, {.temperature = 0.7, .logit_scale = 0.0625}),
+      scoring_row("capped", std::nullopt,
+                  {.temperature = 0.7, .inplace_backward = true, .softcap = 5, .logit_scale = 1.5}),
+      divergence_row("uneven", 0.9)};
 }
 
 }  // namespace rlguard::test

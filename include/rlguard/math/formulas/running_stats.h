@@ -1,6 +1,6 @@
 #pragma once
 
-#include "rlguard/math/formulas/statistics.h"
+#include "rlguard/math/formulas/statistics/statistics.h"
 
 namespace rlguard::math {
 

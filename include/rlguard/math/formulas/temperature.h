@@ -40,7 +40,7 @@ RLGUARD_INLINE LogitRange<V> scan_range(Run& run, V lowest, MaskOf<V> greedy) {
     at.lower(range.low, select(x > lowest, x, infinity));
   });
   if (any(range.high == infinity)) {
-    range.flaw = find_flaw(run, 0);
+    range.flaw = find_flaw(run, InputLogits{}, 0);
     range.high = -infinity;
     run.each_rarely([&](auto& at) { at.raise(range.high, without_nan(at[0])); });
   }

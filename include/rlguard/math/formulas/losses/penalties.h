@@ -2,6 +2,7 @@
 #pragma once
 
 #include "rlguard/math/exponential.h"
+#include "rlguard/math/scaled_sum.h"
 #include "rlguard/math/simple_loss.h"
 
 namespace rlguard::math {
@@ -112,18 +113,20 @@ struct ClippedValueLoss {
   static constexpr Term term(int k) { return k == 1 ? Term::kShare : Term::kAny; }
 
   struct Params {
-    double clip;  ///< Infinite for none.
+    double clip;   ///< Infinite for none.
+    double huber;  ///< Likewise. Beyond an error of this size, the loss grows linearly.
   };
 
   template <class T, class V>
   class On {
    public:
-    RLGUARD_INLINE explicit On(const Params& params) : clip_(params.clip) {}
+    RLGUARD_INLINE explicit On(const Params& params) : clip_(params.clip), huber_(params.huber) {}
 
     template <class At>
     RLGUARD_INLINE Array<V, 2> terms(At& at) const {
       const V error = select(clip_is_worse(at), clipped_error(at), at[0] - at[2]);
-      return {error * V(kPrescale / 2) * error, one_if<V>(clip_is_worse(at))};
+      const V slope = within(error, huber_);
+      return {slope * V(kPrescale) * (error - V(0.5) * slope), one_if<V>(clip_is_worse(at))};
     }
 
     template <class At>
@@ -133,20 +136,26 @@ struct ClippedValueLoss {
                            exact_difference(at[1] + move(at), at[2]));
       const Scaled<V> error =
           select_fields<V>(clip_is_worse(at), clipped, exact_difference(at[0], at[2]));
-      return error * error * scaled(V(0.5));
+      const Scaled<V> slope = limited(error);
+      return slope * (error - slope * scaled(V(0.5)));
     }
 
     template <class At>
     RLGUARD_INLINE V slope(At& at) const {
-      return unless(clip_is_worse(at), (at[0] - at[2]) * V(kPrescale));
+      return unless(clip_is_worse(at), within(at[0] - at[2], huber_) * V(kPrescale));
     }
 
     template <class At>
     RLGUARD_INLINE Scaled<V> exact_slope(At& at) const {
-      return only(!clip_is_worse(at), exact_difference(at[0], at[2]));
+      return only(!clip_is_worse(at), limited(exact_difference(at[0], at[2])));
     }
 
    private:
+    RLGUARD_INLINE Scaled<V> limited(const Scaled<V>& error) const {
+      const V plain = value_of(error);
+      return select_fields<V>(abs(plain) > huber_, scaled(within(plain, huber_)), error);
+    }
+
     template <class At>
     RLGUARD_INLINE V move(At& at) const {
       return within(at[0] - at[1], clip_);
@@ -167,7 +176,7 @@ struct ClippedValueLoss {
       return abs(change) > clip_ && select(change > V(0), sum, -sum) < V(0);
     }
 
-    V clip_;
+    V clip_, huber_;
   };
 };
 

@@ -1,29 +1,13 @@
 // The policy losses with one ratio for each row.
-//
-// A token's loss is a coefficient of its own times a factor of its row, which may depend on the
-// sign of its advantage. So one read gives a few sums for each row, and the loss follows from
-// those.
 #pragma once
 
-#include "rlguard/math/ratio.h"
+#include "rlguard/math/scaled_sum.h"
+#include "rlguard/math/sequence_loss.h"
 
 namespace rlguard::math {
 
-/// The first is always that of the log-ratio.
-template <class V>
-using RowSums = Array<BigSum<V>, 6>;
-
-template <class W>
-struct RowFactors {
-  Scaled<W> positive, negative;                ///< By the sign of the advantage.
-  MaskOf<W> positive_passes, negative_passes;  ///< Whether a gradient does.
-  MaskOf<W> clamped;
-  BigSum<W> loss;
-  W clipped, clipped_lower;  ///< Counts of tokens.
-};
-
 /// Sums: d; the prescaled cost where A > 0, and where A < 0; the counts of those tokens.
-struct Gspo : PolicyObjective {
+struct Gspo : SequenceObjective {
   static constexpr Domain kWeights = Domain::kFinite;
 
   template <class At>
@@ -89,7 +73,7 @@ struct Gspo : PolicyObjective {
 };
 
 /// Sums: d; d clipped; A; log w; the counts of tokens beyond the clip with A > 0, and with A < 0.
-struct Gmpo : PolicyObjective {
+struct Gmpo : SequenceObjective {
   static constexpr Domain kWeights = Domain::kNonNegative;
 
   template <class At>
@@ -159,146 +143,96 @@ struct Gmpo : PolicyObjective {
   }
 };
 
-template <class Objective>
-RLGUARD_INLINE constexpr Domain sequence_domain(int k) {
-  if (k == 3) return Objective::kWeights;
-  return k < 3 ? Domain::kFinite : Domain::kUnchecked;
-}
+/// -A log_prob times a constant: e^(lambda (1 - r)) r^k, where r is the product of the row's ratios
+/// and weights. A token of weight 0 is left out. Sums: d; the prescaled -A log_prob where A > 0,
+/// and where A < 0; log r.
+struct Vespo : SequenceObjective {
+  static constexpr Domain kWeights = Domain::kNonNegative;
+  /// TRL's bounds on log r, and on the log of each weight.
+  static constexpr double kLowest = -18.420680743952367, kHighest = 20;
 
-/// What a token's coefficient is multiplied by.
-template <class V>
-struct Factor {
-  Scaled<V> exact;
-  V plain;  ///< Through `undo_prescale`.
-  RLGUARD_FIELDS(exact, plain);
-
-  RLGUARD_INLINE static Factor of(const Scaled<V>& exact) {
-    const V value = value_of(exact);
-    return {exact,
-            select(abs(exact.mantissa) > V(0) && value == V(0), V(kNan), undo_prescale(value))};
-  }
-};
-
-template <class S>
-struct BySign {
-  S positive, negative;
-  RLGUARD_FIELDS(positive, negative);
-
-  template <class V>
-  RLGUARD_INLINE S of(V advantage) const {
-    return select_fields<V>(advantage < V(0), negative, positive);
-  }
-};
-
-/// The loss and the metrics, as TokenLoss gives them.
-template <class Objective>
-struct SequenceLoss : ReducedLoss<Objective> {
-  static constexpr int kOutputs = 1;
-  using Params = LossParams<Objective>;
-  template <class V>
-  using State = RowSums<V>;
-  static constexpr int kSavedPlanFields = 4;
-  template <class V>
-  struct Plan {
-    BySign<Scaled<V>> of_slope;  ///< Saved for the gradient; 0 where none passes.
-    BySign<Factor<V>> of_loss;
-    RLGUARD_FIELDS(of_slope, of_loss);
+  struct Params : PolicyObjective::Params {
+    double k_pos, k_neg, lambda_pos, lambda_neg;
   };
 
-  RLGUARD_INLINE static constexpr Domain domain(int k) { return sequence_domain<Objective>(k); }
-
-  template <class AnyPlan, class Run>
-  RLGUARD_INLINE static State<typename Run::Lanes> reduce(const Params& params,
-                                                          const AnyPlan& /*plan*/, Run& run) {
-    return Objective::sums(params.objective, run);
+  template <class At>
+  RLGUARD_INLINE static auto coefficient(At& at) {
+    using V = std::remove_cvref_t<decltype(at[2])>;
+    return only(at[3] > V(0), at[2] * V(-kPrescale));
   }
 
-  template <class T, class W>
-  RLGUARD_INLINE static LossTotal<W, 4> pool(const Params& params, const RowSums<W>& sums,
-                                             Counts<W>& counts) {
-    const RowFactors<W> row = Objective::template factors<T>(params.objective, sums, counts.used);
-    counts.clamped = only(row.clamped, counts.used);
-    const W zero(0);
-    const Array<BigSum<W>, 4> terms{row.loss, BigSum<W>{row.clipped, zero},
-                                    BigSum<W>{row.clipped_lower, zero},
-                                    BigSum<W>{-sums[0].mantissa, sums[0].exponent}};
-    return ReducedLoss<Objective>::template pool<T>(params, terms, counts);
+  template <class At>
+  RLGUARD_INLINE static auto exact_coefficient(At& at) {
+    using V = std::remove_cvref_t<decltype(at[2])>;
+    return scaled(only(at[3] > V(0), -at[2]));
   }
 
-  template <class T, class W>
-  RLGUARD_INLINE static Plan<W> plan_row(const Params& params, const RowSums<W>& sums, W used) {
-    const RowFactors<W> row = Objective::template factors<T>(params.objective, sums, used);
-    return {{only(row.positive_passes, row.positive), only(row.negative_passes, row.negative)},
-            {Factor<W>::of(row.positive), Factor<W>::of(row.negative)}};
+  template <class T, class At>
+  RLGUARD_INLINE static auto loss_factor(At& at) {
+    return overflowing_early<T>(at[0]);
   }
 
-  template <class Run, class V>
-  RLGUARD_INLINE static void map(const Params& /*params*/, const Plan<V>& plan, Run& run) {
-    const auto plain = [&](auto& at) RLGUARD_ALWAYS {
-      return Objective::coefficient(at) * plan.of_loss.of(at[2]).plain;
-    };
-    put_saturated(run, plain, [&](auto& at) {
-      return Objective::exact_coefficient(at) * plan.of_loss.of(at[2]).exact;
+  template <class At>
+  RLGUARD_INLINE static auto exact_loss_factor(At& at) {
+    return scaled(at[0]);
+  }
+
+  template <class At, class V>
+  RLGUARD_INLINE static V if_passes(const Params& /*params*/, At& /*at*/, V x) {
+    return x;
+  }
+
+  template <class Run, class V = typename Run::Lanes>
+  RLGUARD_INLINE static RowSums<V> sums(const Params& params, Run& run) {
+    const V zero(0), limit(min(params.clamp, 0x1p60));
+    V d(0), positive(0), negative(0), log_ratio(0);
+    run.each([&](auto& at) {
+      const V term = coefficient(at) * at[0];
+      at.add(d, at[0] - at[1]);
+      at.add(positive, only(at[2] > zero, term));
+      at.add(negative, only(at[2] < zero, term));
+      at.add(log_ratio, only(at[3] > zero, within(at[0] - at[1], limit)));
     });
+    if (params.weighted) {
+      run.each([&](auto& at) {
+        at.add(log_ratio, only(at[3] > zero, clamp(log(at[3]), V(kLowest), V(kHighest))));
+      });
+    }
+    const auto prescaled = [](auto& at) {
+      return exact_coefficient(at) * scaled(at[0]) * scaled(V(kPrescale));
+    };
+    return {difference_sum(run, d),
+            big_sum(run, positive, [&](auto& at) { return only(at[2] > zero, prescaled(at)); }),
+            big_sum(run, negative, [&](auto& at) { return only(at[2] < zero, prescaled(at)); }),
+            BigSum<V>{log_ratio, zero},
+            BigSum<V>{zero, zero},
+            BigSum<V>{zero, zero}};
+  }
+
+  template <class T, class W>
+  RLGUARD_INLINE static RowFactors<W> factors(const Params& params, const RowSums<W>& sums,
+                                              W used) {
+    const W log_ratio = clamp(sums[3].mantissa, W(kLowest), W(kHighest));
+    const W shortfall = W(1) - exp(log_ratio);
+    // The square reaches far enough down for any advantage and log-prob.
+    const auto factor = [&](double k, double lambda) {
+      const Scaled<W> root = scaled_exp<T>(W(0.5) * (W(k) * log_ratio + W(lambda) * shortfall));
+      return normalized(normalized(root) * root);
+    };
+    const Scaled<W> positive = factor(params.k_pos, params.lambda_pos);
+    const Scaled<W> negative = factor(params.k_neg, params.lambda_neg);
+    const Scaled<W> loss = normalized(sums[1]) * positive + normalized(sums[2]) * negative;
+    const MaskOf<W> always = used >= W(0);
+    return {positive, negative, always,
+            always,   !always,  to_big_sum(loss * scaled(W(1 / kPrescale))),
+            W(0),     W(0)};
   }
 };
-
-/// Has the operands of TokenLossGradient, and then as row inputs the factors that the loss saved.
-template <class Objective>
-struct SequenceLossGradient : Map {
-  static constexpr int kInputs = 5;
-  static constexpr int kOutputs = 1;
-  static constexpr int kRowInputs = 7;
-  static constexpr int kBehaviorInput = Objective::kBehaviorInput;
-  using Params = LossParams<Objective>;
-
-  RLGUARD_INLINE static constexpr Domain domain(int k) { return sequence_domain<Objective>(k); }
-
-  template <class V>
-  struct Plan {
-    V live;
-    BySign<Scaled<V>> of_slope;
-    BySign<Factor<V>> of_gradient;
-    RLGUARD_FIELDS(live, of_slope, of_gradient);
-  };
-
-  template <class T, class W>
-  RLGUARD_INLINE static Plan<W> prepare(const Params& params, const Array<W, kRowInputs>& in) {
-    const GradientScale<W> scale = gradient_scale<W>(params.reduction, {in[0], in[1], in[2]});
-    const Scaled<W> positive{in[3], in[4]}, negative{in[5], in[6]};
-    const auto factor = [&](const Scaled<W>& of_slope) {
-      return Factor<W>::of(only(scale.live > W(0), of_slope * scale.exact));
-    };
-    return {scale.live, {positive, negative}, {factor(positive), factor(negative)}};
-  }
-
-  template <class Run, class V>
-  RLGUARD_INLINE static void map(const Params& params, const Plan<V>& plan, Run& run) {
-    const auto plain = [&](auto& at) RLGUARD_ALWAYS {
-      // Without a reduction every token takes the exact path.
-      if (params.reduction.per_token) return V(kNan);
-      const V coefficient = Objective::if_passes(params.objective, at, Objective::coefficient(at));
-      return coefficient * plan.of_gradient.of(at[2]).plain;
-    };
-    put_with_care(run, plain, [&](auto& at) {
-      Scaled<V> coefficient = Objective::exact_coefficient(at);
-      coefficient.mantissa = Objective::if_passes(params.objective, at, coefficient.mantissa);
-      const V loss = value_of(coefficient * plan.of_slope.of(at[2]));
-      const MaskOf<V> saturates = abs(loss) > V(kLargest<typename Run::Real>);
-      const V incoming = params.reduction.per_token ? at[4] * one_if<V>(!saturates) : V(1);
-      return only(plan.live > V(0),
-                  finite_or_exact(plain(at), coefficient * plan.of_gradient.of(at[2]).exact *
-                                                 scaled(incoming)));
-    });
-  }
-};
-
-template <class Objective>
-using SequenceLossFormulas = FormulaList<SequenceLoss<Objective>, SequenceLossGradient<Objective>>;
 
 }  // namespace rlguard::math
 
 namespace rlguard::formulas {
 using sequence_policies =
-    math::Joined<math::SequenceLossFormulas<math::Gspo>, math::SequenceLossFormulas<math::Gmpo>>;
+    math::Joined<math::SequenceLossFormulas<math::Gspo>, math::SequenceLossFormulas<math::Gmpo>,
+                 math::SequenceLossFormulas<math::Vespo>>;
 }

@@ -79,10 +79,7 @@ struct Cispo : PolicyObjective {
 
     template <class At>
     RLGUARD_INLINE Array<V, kTerms> terms(At& at) const {
-      // A log-prob above 2^24 could bring back a slope that has underflowed, so it is made to
-      // overflow.
-      constexpr double kHeadroom = sizeof(T) == 4 ? 0x1p104 : 0x1p1000;
-      const V log_prob = at[0] * V(kHeadroom) * V(1 / kHeadroom);
+      const V log_prob = overflowing_early<T>(V(at[0]));
       if (reinforce_) return {slope(at) * log_prob, V(0), V(0), -this->log_ratio(at)};
       const Token t = this->token(at);
       return {t.weighted_cost * clip(t) * log_prob, unless(clip(t) == t.ratio, V(1)), V(0),

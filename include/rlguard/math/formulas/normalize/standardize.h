@@ -1,7 +1,7 @@
 // Centring and scaling a row by its own moments: whitening and group advantages.
 #pragma once
 
-#include "rlguard/math/formulas/statistics.h"
+#include "rlguard/math/formulas/statistics/statistics.h"
 
 namespace rlguard::math {
 

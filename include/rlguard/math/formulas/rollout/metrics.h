@@ -1,7 +1,7 @@
 #pragma once
 
 #include "rlguard/math/exponential.h"
-#include "rlguard/math/formulas/statistics.h"
+#include "rlguard/math/formulas/statistics/statistics.h"
 
 namespace rlguard::math {
 

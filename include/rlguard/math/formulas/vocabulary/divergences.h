@@ -10,41 +10,48 @@ namespace rlguard::math {
 struct DivergenceParams {
   double largest_p, largest_q;  ///< Of the logits' dtypes.
   bool jensen_shannon;
+  double beta = 0.5;  ///< The share of p in Jensen and Shannon's mixture m.
 };
 
-template <class V>
-struct TwoSoftmaxes {
-  Softmax<V> p, q;
-  RLGUARD_FIELDS(p, q);
-};
-
-template <class V>
-RLGUARD_INLINE TwoSoftmaxes<V> merge(const TwoSoftmaxes<V>& a, const TwoSoftmaxes<V>& b) {
-  return {merge(a.p, b.p), merge(a.q, b.q)};
+template <class V, int N>
+RLGUARD_INLINE Array<Softmax<V>, N> merge(const Array<Softmax<V>, N>& a,
+                                          const Array<Softmax<V>, N>& b) {
+  Array<Softmax<V>, N> merged{};
+  repeat<N>([&](int k) { merged[k] = merge(a[k], b[k]); });
+  return merged;
 }
 
 /// Row outputs: `high` and `sum` of each side; NaN in a bad row.
+template <int kSides>
 struct Normalizers : LogitReduction {
-  static constexpr int kInputs = 2;
-  static constexpr int kRowOutputs = 4;
+  static constexpr int kInputs = kSides;
+  static constexpr int kRowOutputs = 2 * kSides;
   using Params = DivergenceParams;
 
   template <class V>
-  using State = TwoSoftmaxes<V>;
+  using State = Array<Softmax<V>, kSides>;
 
   template <class Run, class V>
-  RLGUARD_INLINE static State<V> reduce(const Params& params, const Plan<V>& /*plan*/, Run& run) {
-    return {scan_softmax(run, 0, V(1), V(-params.largest_p)),
-            scan_softmax(run, 1, V(1), V(-params.largest_q))};
+  RLGUARD_INLINE static State<V> reduce(const Params& params, const Nothing<V>& /*plan*/,
+                                        Run& run) {
+    State<V> sides{};
+    sides[0] = scan_softmax(run, InputLogits{0}, 0, V(1), V(-params.largest_p));
+    if constexpr (kSides == 2)
+      sides[1] = scan_softmax(run, InputLogits{1}, 1, V(1), V(-params.largest_q));
+    return sides;
   }
 
   template <class T, class W>
-  RLGUARD_INLINE static void finish(const Params& params, const State<W>& both,
+  RLGUARD_INLINE static void finish(const Params& params, const State<W>& sides,
                                     Row<Normalizers, W>& row) {
-    const MaskOf<W> bad = epilogue(row, first_fault<W>(both.p.fault(W(-params.largest_p), 0),
-                                                       both.q.fault(W(-params.largest_q), 1)));
-    const W mark = only(bad, W(kNan));
-    row.out = {both.p.high + mark, both.p.sum + mark, both.q.high + mark, both.q.sum + mark};
+    BadValue<W> fault = sides[0].fault(W(-params.largest_p), 0);
+    if constexpr (kSides == 2)
+      fault = first_fault<W>(fault, sides[1].fault(W(-params.largest_q), 1));
+    const W mark = only(epilogue(row, fault), W(kNan));
+    repeat<kSides>([&](int k) {
+      row.out[2 * k] = sides[k].high + mark;
+      row.out[2 * k + 1] = sides[k].sum + mark;
+    });
   }
 };
 
@@ -82,13 +89,14 @@ class TokenPair {
     return select(p_allowed_ && !q_allowed_, V(kInfinity), select(close, near, far));
   }
 
-  /// Half of log(p / m) and of log(q / m), where m is the mean of the two.
-  RLGUARD_INLINE Array<V, 2> half_logs_over_mean() const {
-    const V far(1e4);
+  /// beta log(p / m) and (1 - beta) log(q / m).
+  RLGUARD_INLINE Array<V, 2> logs_over_mixture(double beta) const {
+    const V far(1e4), of_p(beta), of_q(1 - beta);
     const V lead =
         select(q_allowed_, select(p_allowed_, within(V(2) * half_log_ratio_, far), -far), far);
-    const V of_larger = -log_one_plus(V(0.5) * decay_minus_one<T>(-abs(lead)));
-    return {V(0.5) * (of_larger + min(lead, V(0))), V(0.5) * (of_larger - max(lead, V(0)))};
+    const V of_larger =
+        -log_one_plus(select(lead > V(0), of_q, of_p) * decay_minus_one<T>(-abs(lead)));
+    return {of_p * (of_larger + min(lead, V(0))), of_q * (of_larger - max(lead, V(0)))};
   }
 
  private:
@@ -107,11 +115,11 @@ RLGUARD_INLINE DivergenceSums<V> merge(const DivergenceSums<V>& a, const Diverge
   return {a.of_p + b.of_p, a.of_q + b.of_q};
 }
 
-/// Row inputs: the Normalizers. Row outputs: the divergence; then its two halves, KL(p || m) / 2
-/// and KL(q || m) / 2, or for KL its half, which is infinite if it saturated, and 0.
+/// Row inputs: the Normalizers. Row outputs: the divergence; then its two parts, beta KL(p || m)
+/// and (1 - beta) KL(q || m), or for KL its half, which is infinite if it saturated, and 0.
 struct Divergence : OverLogits<RowReduction> {
   static constexpr int kInputs = 2;
-  static constexpr int kRowInputs = Normalizers::kRowOutputs;
+  static constexpr int kRowInputs = Normalizers<2>::kRowOutputs;
   static constexpr int kRowOutputs = 3;
   using Params = DivergenceParams;
 
@@ -131,7 +139,7 @@ struct Divergence : OverLogits<RowReduction> {
     run.each([&](auto& at) {
       const TokenPair<typename Run::Real, V> pair(params, halves, at[0], at[1]);
       if (!params.jensen_shannon) return at.add(sums.of_p, pair.half_kl());
-      const Array<V, 2> logs = pair.half_logs_over_mean();
+      const Array<V, 2> logs = pair.logs_over_mixture(params.beta);
       at.add(sums.of_p, pair.p() * logs[0]);
       at.add(sums.of_q, pair.q() * logs[1]);
     });
@@ -180,7 +188,7 @@ struct DivergenceGradient : OverLogits<Map> {
         at.put(k, only(at[k] > V(-largest), gradient) + plan.mark);
       };
       if (params.jensen_shannon) {
-        const Array<V, 2> logs = pair.half_logs_over_mean();
+        const Array<V, 2> logs = pair.logs_over_mixture(params.beta);
         put(0, params.largest_p, pair.p() * (logs[0] - plan.of_p) * plan.incoming);
         put(1, params.largest_q, pair.q() * (logs[1] - plan.of_q) * plan.incoming);
       } else {
@@ -196,5 +204,5 @@ struct DivergenceGradient : OverLogits<Map> {
 
 namespace rlguard::formulas {
 using divergences =
-    math::FormulaList<math::Normalizers, math::Divergence, math::DivergenceGradient>;
+    math::FormulaList<math::Normalizers<2>, math::Divergence, math::DivergenceGradient>;
 }

@@ -101,8 +101,38 @@ struct PlanDraws : LogitReduction {
   }
 };
 
+/// Row inputs: the fields of a Draw, and its floor. Output: 1 at each token that a random draw
+/// kept.
+struct KeptTokens : OverLogits<Map> {
+  static constexpr int kInputs = 1;
+  static constexpr int kOutputs = 1;
+  static constexpr int kRowInputs = kDrawFields + 1;
+  using Params = SampleParams;
+
+  template <class V>
+  struct Plan {
+    Draw<V> draw;
+    V floor;
+    RLGUARD_FIELDS(draw, floor);
+  };
+
+  template <class T, class W>
+  RLGUARD_INLINE static Plan<W> prepare(const Params& /*params*/, const Array<W, kRowInputs>& in) {
+    return from_fields<Plan<W>>([&](int k) { return in[k]; });
+  }
+
+  template <class Run, class V>
+  RLGUARD_INLINE static void map(const Params& params, const Plan<V>& plan, Run& run) {
+    const DrawWeights<typename Run::Real, V> weight_of(params, plan.draw);
+    run.each([&](auto& at) {
+      at.put(0,
+             one_if<V>(plan.draw.is_random() && !(at[0] < plan.floor) && weight_of(at[0]) > V(0)));
+    });
+  }
+};
+
 }  // namespace rlguard::math
 
 namespace rlguard::formulas {
-using sample = math::FormulaList<math::PlanDraws>;
+using sample = math::FormulaList<math::PlanDraws, math::KeptTokens>;
 }

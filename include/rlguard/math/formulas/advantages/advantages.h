@@ -1,4 +1,4 @@
-// GAE, discounted returns and V-trace: one backward recursion.
+// GAE, discounted returns, V-trace and Retrace: one backward recursion.
 #pragma once
 
 #include "rlguard/math/shapes.h"
@@ -11,6 +11,11 @@ struct TraceParams {
   bool off_policy = false;
   bool has_next_values = false;
   double rho_bar = 1, c_bar = 1, rho_pg_bar = 1, clamp = 0;
+  bool retrace = false;  ///< The values are those of the actions taken.
+  /// In place of the two log-probs come the ordinary and the huge part of the advantage over one
+  /// step fewer, which this pass extends...
+  bool extends = false;
+  bool gives_parts = false;  ///< ... and if it is not the last, such parts are its outputs.
 };
 
 template <class V>
@@ -101,7 +106,7 @@ struct Trace : Scan {
           params, plan, run,
           [&](V x) RLGUARD_ALWAYS { return only(abs(x) > threshold, x * V(kUnit)); },
           [&](auto& at, V advantage, V target) RLGUARD_ALWAYS {
-            at.store_temp(kHuge, advantage * V(1 / kUnit));
+            at.store_temp(kHuge, advantage * V(params.gives_parts ? 1 : 1 / kUnit));
             at.store_temp(kHuge + 1, target * V(1 / kUnit));
           });
     }
@@ -109,6 +114,7 @@ struct Trace : Scan {
         params, plan, run,
         [&](V x) RLGUARD_ALWAYS { return splits ? only(abs(x) <= threshold, x) : x; },
         [&](auto& at, V advantage, V target) RLGUARD_ALWAYS {
+          if (kGeneral && params.gives_parts) return put(at, advantage, splits ? at[kHuge] : V(0));
           put(at, splits ? advantage + at[kHuge] : advantage,
               splits ? target + at[kHuge + 1] : target);
         });
@@ -141,6 +147,12 @@ struct Trace : Scan {
           s.rho = min(ratio, V(params.rho_bar));
           s.c = min(ratio, V(params.c_bar));
           s.rho_pg = min(ratio, V(params.rho_pg_bar));
+          // Retrace cuts by the next step's ratio, so the recursion carries each error times its
+          // own.
+          if (params.retrace) {
+            s.rho = V(params.lam) * s.c;
+            s.rho_pg = V(1);
+          }
         }
       }
       s.error = part(at[kReward]) + gamma * later - part(at[kValue]);
@@ -152,12 +164,18 @@ struct Trace : Scan {
 
     run.recur(kLaterValue, part(plan.bootstrap),
               [&](auto& at) RLGUARD_ALWAYS { return Affine<V>{part(at[kValue]), zero}; });
-    run.recur(kLaterDelta, zero, [&](auto& at) RLGUARD_ALWAYS { return recursion(step(at)); });
+    run.recur(kLaterDelta, zero, [&](auto& at) RLGUARD_ALWAYS {
+      if constexpr (kGeneral) {
+        if (params.extends) return Affine<V>{at[kLaterValue == kInputs ? kLogP : kLogQ], zero};
+      }
+      return recursion(step(at));
+    });
     run.each([&](auto& at) RLGUARD_ALWAYS {
       const Step s = step(at);
       const V delta = recursion(s)(at[kLaterDelta]);
-      use(at, params.off_policy ? s.rho_pg * (s.error + s.continues * at[kLaterDelta]) : delta,
-          delta + part(at[kValue]));
+      const V advantage =
+          params.off_policy ? s.rho_pg * (s.error + s.continues * at[kLaterDelta]) : delta;
+      use(at, advantage, (kGeneral && params.retrace ? advantage : delta) + part(at[kValue]));
     });
   }
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "rlguard/math/moments.h"
+#include "rlguard/math/scaled_sum.h"
 #include "rlguard/math/shapes.h"
 
 namespace rlguard::math {
@@ -246,9 +247,28 @@ struct PearsonGradient : FromComoments {
   }
 };
 
+/// Inputs: predictions x, targets y. Row output: 1 - var(y - x) / var(y), or 0 if y is constant.
+struct ExplainedVariance : FromComoments {
+  static constexpr int kRowOutputs = 1;
+
+  RLGUARD_INLINE static constexpr bool needs_values(const Params& /*params*/, int /*k*/) {
+    return true;
+  }
+
+  template <class T, class W>
+  RLGUARD_INLINE static void finish(const Params& /*params*/, const Comoments<W>& m,
+                                    Row<ExplainedVariance, W>& row) {
+    const Scaled<W> units = scaled(m.y.unit) / scaled(m.x.unit);
+    const Scaled<W> explained = units * (scaled(W(2) * m.products) - units * scaled(m.x.squares));
+    const W share = only(m.y.squares > W(0), value_of(explained / scaled(m.y.squares)));
+    row.out[0] = saturate<T>(min(share, W(1)), row.saturated);
+  }
+};
+
 }  // namespace rlguard::math
 
 namespace rlguard::formulas {
-using statistics = math::FormulaList<math::Stats, math::StatsGradient, math::Mean,
-                                     math::MeanGradient, math::Pearson, math::PearsonGradient>;
+using statistics =
+    math::FormulaList<math::Stats, math::StatsGradient, math::Mean, math::MeanGradient,
+                      math::Pearson, math::PearsonGradient, math::ExplainedVariance>;
 }
