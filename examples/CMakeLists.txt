@@ -6,3 +6,7 @@ rlguard_warn(rlguard_demo)
 # Users build these with torch.utils.cpp_extension. Here they are a target so that the linters see them.
 add_library(rlguard_extension MODULE EXCLUDE_FROM_ALL extension/grpo_loss.cpp custom_loss/huber.cpp)
 target_link_libraries(rlguard_extension PRIVATE rlguard::rlguard)
+
+add_executable(rlguard_sac sac_pendulum.cpp)
+target_link_libraries(rlguard_sac PRIVATE rlguard::rlguard rlguard_fmt)
+rlguard_warn(rlguard_sac)

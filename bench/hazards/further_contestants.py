@@ -80,6 +80,10 @@ def _true_capped(b: Batch) -> Tensor:
     return (capped.log_softmax(-1).gather(-1, _tokens(b)[..., None])[..., 0] * b.mask).sum()
 
 
+def _retrace(*inputs: Tensor) -> Tensor:
+    return classic.retrace(*(x.T for x in inputs)).T
+
+
 def _true_baseline(b: Batch) -> Tensor:
     good = b.scores.isfinite()
     weights = b.mask.sum(-1) * good
@@ -261,6 +265,6 @@ CONTESTS = [
                 on_nonfinite="skip",
             ).returns
         ),
-        lambda b: _on_kept_steps(classic.retrace, b, b.other, b.old, b.new, b.old, b.new),
+        lambda b: _on_kept_steps(_retrace, b, b.other, b.old, b.new, b.old, b.new),
     ),
 ]

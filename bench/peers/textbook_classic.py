@@ -34,12 +34,13 @@ def n_step(rewards: Tensor, values: Tensor) -> Tensor:
 def retrace(
     rewards: Tensor, q: Tensor, log_probs: Tensor, behavior: Tensor, later: Tensor
 ) -> Tensor:
+    """Time-major."""
     errors, traces = rewards + GAMMA * later - q, (log_probs - behavior).exp().clamp(max=1)
-    carried, leads = torch.zeros_like(q[:, 0]), []
-    for error, trace in zip(errors.T.flip(0), traces.T.flip(0), strict=True):
+    carried, leads = torch.zeros_like(q[0]), []
+    for error, trace in zip(errors.flip(0), traces.flip(0), strict=True):
         leads.append(error + GAMMA * carried)
         carried = trace * leads[-1]
-    return q + torch.stack(leads[::-1], 1)
+    return q + torch.stack(leads[::-1])
 
 
 def _split(places: Tensor, mass: Tensor, atoms: int) -> Tensor:
@@ -60,8 +61,7 @@ def projection(probs: Tensor, rewards: Tensor) -> Tensor:
 
 
 def quantile(x: Tensor, mask: Tensor) -> Tensor:
-    kept = x[mask.bool()]
-    return kept.quantile(QUANTILE) if len(kept) > 0 else x.new_zeros(())
+    return x.where(mask != 0, math.nan).nanquantile(QUANTILE).where(mask.any(), 0)
 
 
 def logsumexp(x: Tensor, mask: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ def _pair_mean(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def dpo(log_probs: Tensor, ref: Tensor, mask: Tensor) -> Tensor:
-    chosen, rejected = ((log_probs * mask).sum(-1) - (ref * mask).sum(-1)).chunk(2)
+    chosen, rejected = ((log_probs - ref) * mask).sum(-1).chunk(2)
     return _pair_mean(-logsigmoid(BETA * (chosen - rejected)), mask)
 
 

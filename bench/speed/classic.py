@@ -7,7 +7,6 @@ import torch
 import rlguard
 from bench.peers import textbook_classic as textbook
 from bench.speed.data import Data
-from bench.speed.objectives import both_ways
 from bench.speed.operations import Arguments, Operation, read
 
 ATOMS = 255
@@ -26,14 +25,23 @@ def _binned(data: Data) -> Arguments:
     return x, torch.arange(-16, 16, device=x.device) / 4, mask
 
 
-GAUSSIANS = [
-    both_ways(
-        name,
-        partial(_normals, count),
-        partial(getattr(rlguard, name), sum_last_dim=True),
-        getattr(textbook, name),
+def _gaussian(name: str, count: int) -> Operation:
+    """Each sample's sum is weighted, as by an advantage."""
+    ours, usual = getattr(rlguard, name), getattr(textbook, name)
+    return Operation(
+        f"{name} forward + backward",
+        lambda data: (*_normals(count, data), data.normal()[:, 0].contiguous()),
+        lambda *x: ours(*x[:-1], sum_last_dim=True).value @ x[-1],
+        lambda *x: usual(*x[:-1]).sum(-1) @ x[-1],
+        lambda x, *others: (read(x, *others), x.detach().clone()),
+        backward=True,
     )
-    for name, count in (("normal_log_prob", 3), ("normal_entropy", 1), ("normal_kl", 4))
+
+
+GAUSSIANS = [
+    _gaussian("normal_log_prob", 3),
+    _gaussian("normal_entropy", 1),
+    _gaussian("normal_kl", 4),
 ]
 STATISTICS = [
     Operation(
@@ -75,7 +83,7 @@ N_STEP = Operation(
 RETRACE = Operation(
     "retrace",
     lambda data: (*_normals(2, data), *data.log_probs(), data.normal()),
-    lambda *x: rlguard.retrace(*x, gamma=textbook.GAMMA).returns,
+    lambda *x: rlguard.retrace(*x, gamma=textbook.GAMMA, dim=0).returns,
     textbook.retrace,
     read,
 )

@@ -11,7 +11,7 @@ from bench.speed.operations import Arguments, Formula, Operation, read
 LISTED = 64
 
 
-def both_ways(name: str, inputs: Formula, guarded: Formula, formula: Formula) -> Operation:
+def _both_ways(name: str, inputs: Formula, guarded: Formula, formula: Formula) -> Operation:
     return Operation(
         f"{name} forward + backward",
         inputs,
@@ -32,7 +32,7 @@ def _policy(kind: str) -> Operation:
     def guarded(*arguments: Tensor) -> rlguard.Loss:
         return rlguard.policy_loss(*arguments, kind=kind)
 
-    return both_ways(kind, _policy_inputs, guarded, getattr(textbook, kind))
+    return _both_ways(kind, _policy_inputs, guarded, getattr(textbook, kind))
 
 
 def _listed(data: Data) -> Arguments:
@@ -58,16 +58,16 @@ def _with_support(logits: Tensor, tokens: Tensor, support: Tensor) -> rlguard.To
 
 ON_TOKENS = [
     *map(_policy, ("dppo_tv", "dro", "kl_cov", "vespo")),
-    both_ways(
+    _both_ways(
         "DPO", lambda d: (*_policy_inputs(d)[:2], d.mask()), rlguard.preference_loss, textbook.dpo
     ),
-    both_ways(
+    _both_ways(
         "SimPO",
         lambda data: (data.log_probs()[0], data.mask()),
         lambda x, mask: rlguard.preference_loss(x, None, mask, kind="simpo"),
         textbook.simpo,
     ),
-    both_ways(
+    _both_ways(
         "Huber value_loss",
         lambda data: (data.normal(), data.normal(), data.mask()),
         lambda values, returns, mask: rlguard.value_loss(values, None, returns, mask, huber=1),
@@ -75,16 +75,16 @@ ON_TOKENS = [
     ),
 ]
 ON_LOGITS = [
-    both_ways(
+    _both_ways(
         "soft-capped log-probs",
         lambda data: _listed(data)[:2],
         lambda *x: rlguard.token_log_probs(*x, entropy=False, softcap=textbook.SOFTCAP),
         textbook.capped_log_probs,
     ),
-    both_ways("log-probs over a mask", _allowed, _with_support, textbook.allowed_log_probs),
-    both_ways("log-probs over 64 ids", _listed, _with_support, textbook.listed_log_probs),
-    both_ways("top_k_kl", _taught, rlguard.top_k_kl, textbook.top_k_kl),
-    both_ways(
+    _both_ways("log-probs over a mask", _allowed, _with_support, textbook.allowed_log_probs),
+    _both_ways("log-probs over 64 ids", _listed, _with_support, textbook.listed_log_probs),
+    _both_ways("top_k_kl", _taught, rlguard.top_k_kl, textbook.top_k_kl),
+    _both_ways(
         "generalised JS",
         lambda data: (data.normal(), data.normal()),
         lambda p, q: rlguard.categorical_js(p, q, beta=textbook.JS_BETA),

@@ -107,7 +107,7 @@ FURTHER = [
     *((operation, Layout((2**16, 17))) for operation in classic.GAUSSIANS),
     (objectives.WEIGHTED_BASELINE, Layout((512, 8))),
     (classic.N_STEP, Layout((4096, 128))),
-    (classic.RETRACE, Layout((4096, 32))),
+    (classic.RETRACE, Layout((32, 4096))),
     (classic.TWO_HOT, Layout((64, 64))),
     (classic.PROJECTION, Layout((512, 51))),
 ]

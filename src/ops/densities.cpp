@@ -95,7 +95,9 @@ class DensityJob {
     const bool is_plain = !summed_ || (is_known_zero(health, kernels::kBad) &&
                                        is_known_zero(health, kernels::kSaturated));
     job_.inputs.push_back(is_plain ? call_.gradient(0) : incoming());
-    if (!is_plain) {
+    if (is_plain && summed_) {
+      job_.guard.policy = math::Policy::kSkip;  // There is no row to drop.
+    } else if (summed_) {
       // A saturated sample may hold a slope that is not finite, which 0 would not cancel.
       const at::Tensor live = call_.saved(kLiveSamples).ne(0);
       const bool by_element = job_.mask.defined() && job_.mask.dim() > live.dim();

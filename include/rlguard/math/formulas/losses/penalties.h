@@ -120,13 +120,18 @@ struct ClippedValueLoss {
   template <class T, class V>
   class On {
    public:
-    RLGUARD_INLINE explicit On(const Params& params) : clip_(params.clip), huber_(params.huber) {}
+    RLGUARD_INLINE explicit On(const Params& params)
+        : has_clip_(params.clip < kInfinity), clip_(params.clip), huber_(params.huber) {}
 
     template <class At>
     RLGUARD_INLINE Array<V, 2> terms(At& at) const {
-      const V error = select(clip_is_worse(at), clipped_error(at), at[0] - at[2]);
-      const V slope = within(error, huber_);
-      return {slope * V(kPrescale) * (error - V(0.5) * slope), one_if<V>(clip_is_worse(at))};
+      const auto penalty = [&](V error) RLGUARD_ALWAYS {
+        const V slope = within(error, huber_);
+        return slope * V(kPrescale) * (error - V(0.5) * slope);
+      };
+      if (!has_clip_) return {penalty(at[0] - at[2]), V(0)};
+      return {penalty(select(clip_is_worse(at), clipped_error(at), at[0] - at[2])),
+              one_if<V>(clip_is_worse(at))};
     }
 
     template <class At>
@@ -142,7 +147,8 @@ struct ClippedValueLoss {
 
     template <class At>
     RLGUARD_INLINE V slope(At& at) const {
-      return unless(clip_is_worse(at), within(at[0] - at[2], huber_) * V(kPrescale));
+      const V slope = within(at[0] - at[2], huber_) * V(kPrescale);
+      return has_clip_ ? unless(clip_is_worse(at), slope) : slope;
     }
 
     template <class At>
@@ -176,6 +182,7 @@ struct ClippedValueLoss {
       return abs(change) > clip_ && select(change > V(0), sum, -sum) < V(0);
     }
 
+    bool has_clip_;
     V clip_, huber_;
   };
 };
