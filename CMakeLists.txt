@@ -41,7 +41,7 @@ target_link_libraries(rlguard PRIVATE rlguard_torch_core ${CMAKE_DL_LIBS} INTERF
 target_link_options(rlguard PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 
 # Torch's headers take longer to compile than most of these files, so they are compiled in batches.
-foreach(folder core backends/portable runtime generated ops api monitor bindings)
+foreach(folder core backends/portable runtime generated ops api explain monitor bindings)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS "src/${folder}/*.cpp")
   list(FILTER sources EXCLUDE REGEX portable/formulas.cpp)
   list(APPEND ops_sources ${sources})

@@ -65,7 +65,6 @@ class Rollouts:
     def collect(self, agent: Agent) -> dict[str, Tensor]:
         steps = []
         for _ in range(STEPS):
-            agent.observations.update(self.seen)
             logits, values, good = agent(self.seen)
             drawn = rlguard.sample(logits)
             after, *outcome, _ = self.environments.step(drawn.value.numpy())
@@ -73,7 +72,7 @@ class Rollouts:
             # After an episode's end, Gymnasium spends a step on the reset.
             kept, self.resets = ~self.resets, terminated | truncated
             row = (self.seen, drawn.value, drawn.log_prob, values, good, kept)
-            steps.append((*row, rewards.float(), self.resets, terminated))
+            steps.append((*row, rewards.float() / 10, self.resets, terminated))
             self.seen = sensed(after)
         seen, actions, log_probs, values, good, kept, rewards, done, terminated = map(
             torch.stack, zip(*steps, strict=True)
@@ -81,7 +80,7 @@ class Rollouts:
         # A step with a bad observation still has its reward and its end, so it stays in the scan.
         next_values = torch.cat([values[1:], agent(self.seen)[1][None]])
         ends = {"done": done, "terminated": terminated, "next_values": next_values}
-        result = rlguard.gae(rewards, values, kept, gamma=0.98, lam=0.9, dim=0, **ends)
+        result = rlguard.gae(rewards, values, kept, gamma=0.99, lam=0.95, dim=0, **ends)
         batch = {"seen": seen, "actions": actions, "log_probs": log_probs}
         batch |= {
             "advantages": result.value,
@@ -95,21 +94,22 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     agent, rollouts = Agent(), Rollouts()
-    optimizer = torch.optim.Adam(agent.parameters(), 1e-3)
+    optimizer = torch.optim.Adam(agent.parameters())
     guard = rlguard.guard(agent, optimizer)
     for update in range(1, UPDATES + 1):
         batch = rollouts.collect(agent)
+        optimizer.param_groups[0]["lr"] = 2e-3 * (1 - update / UPDATES)
         for _ in range(EPOCHS):
             for rows in torch.randperm(ENVIRONMENTS * STEPS).chunk(MINIBATCHES):
                 optimizer.zero_grad()
                 agent.loss({name: x[rows] for name, x in batch.items()}).backward()
                 optimizer.step()
+        agent.observations.update(batch["seen"])
         if update % 10 == 0:
             skipped = guard.metrics()["rlguard/total_skipped_steps"]
-            print(
-                f"update {update}: return {statistics.mean(rollouts.returns):.0f}, {skipped:.0f} steps skipped"
-            )
-    sys.exit(statistics.mean(rollouts.returns) < 300)
+            score = float(statistics.fmean(rollouts.returns))
+            print(f"update {update}: return {score:.0f}, {skipped:.0f} steps skipped")
+    sys.exit(score < 300)
 
 
 if __name__ == "__main__":

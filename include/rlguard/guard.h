@@ -14,7 +14,7 @@ class RLGUARD_API Guard {
   template <class Model, class Optimizer>
   Guard(const Model& model, Optimizer& optimizer, const SentinelOptions& options = {})
       : Guard(
-            module_of(model).named_parameters(), module_of(model).buffers(),
+            detail::module_of(model).named_parameters(), detail::module_of(model).buffers(),
             [&optimizer] { return parameters_of(optimizer); }, [&optimizer] { optimizer.step(); },
             options) {}
   Guard(const Guard&) = delete;
@@ -44,15 +44,6 @@ class RLGUARD_API Guard {
   Guard(const NamedTensors& weights, std::vector<at::Tensor> buffers,
         std::function<std::vector<at::Tensor>()> parameters, std::function<void()> step,
         const SentinelOptions& options);
-
-  template <class Model>
-  static const auto& module_of(const Model& model) {
-    if constexpr (requires { model->named_parameters(); }) {
-      return *model;
-    } else {
-      return model;
-    }
-  }
 
   template <class Optimizer>
   static std::vector<at::Tensor> parameters_of(const Optimizer& optimizer) {

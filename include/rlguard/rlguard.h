@@ -3,6 +3,7 @@
 
 #include "rlguard/advantages.h"
 #include "rlguard/densities.h"
+#include "rlguard/explain.h"
 #include "rlguard/faults.h"
 #include "rlguard/gradients.h"
 #include "rlguard/guard.h"

@@ -82,8 +82,7 @@ class NamedTensors {
   NamedTensors(const std::vector<at::Tensor>& tensors) {
     for (const at::Tensor& tensor : tensors) items_.emplace_back("", tensor);
   }
-  template <class OrderedDict>
-    requires requires(const OrderedDict& named) { named.pairs(); }
+  template <class OrderedDict, class = decltype(std::declval<const OrderedDict&>().pairs())>
   NamedTensors(const OrderedDict& named) : items_(named.pairs()) {}
 
   /// A tensor that has no name is called by its place in `argument`.
@@ -98,6 +97,25 @@ class NamedTensors {
  private:
   std::vector<Item> items_;
 };
+
+namespace detail {
+
+template <class Model>
+auto module_of(const Model& model, int /*preferred*/)
+    -> decltype(model->named_parameters(), *model) {
+  return *model;
+}
+template <class Model>
+const Model& module_of(const Model& model, long /*otherwise*/) {
+  return model;
+}
+/// Takes a module, or a holder of or pointer to one.
+template <class Model>
+const auto& module_of(const Model& model) {
+  return module_of<Model>(model, 0);
+}
+
+}  // namespace detail
 
 /// The options of an operation that has only the policy: "guard", "skip", "skip_row", "propagate",
 /// "raise".

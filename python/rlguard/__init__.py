@@ -4,10 +4,12 @@ from rlguard import _generated, _vmap
 from rlguard._build import cmake_prefix_path, include_paths, library_paths
 from rlguard._build import description as _description
 from rlguard._custom_loss import custom_loss, loss_extension
+from rlguard._explain import Explanation, explain
 from rlguard._faults import FaultWarning, report_faults, reset_faults, set_max_bad_calls
 from rlguard._generated import *  # noqa: F403
 from rlguard._gradients import TensorScan, clip_grad_norm_, scan_tensors
 from rlguard._guard import Guard, guard
+from rlguard._headroom import Headroom, LayerHeadroom, Magnitudes, headroom
 from rlguard._health import Health
 from rlguard._hooks import Watch
 from rlguard._library import FaultError, NonFiniteError
@@ -23,10 +25,14 @@ _vmap.register([*_generated.__all__, "running_stats_normalize", "_custom_loss"])
 
 __all__ = [
     "Cause",
+    "Explanation",
     "FaultError",
     "FaultWarning",
     "Guard",
+    "Headroom",
     "Health",
+    "LayerHeadroom",
+    "Magnitudes",
     "Means",
     "Monitor",
     "NonFiniteError",
@@ -38,8 +44,10 @@ __all__ = [
     "clip_grad_norm_",
     "cmake_prefix_path",
     "custom_loss",
+    "explain",
     "global_denominator",
     "guard",
+    "headroom",
     "include_paths",
     "library_paths",
     "loss_extension",

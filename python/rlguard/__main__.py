@@ -1,4 +1,4 @@
-"""``python -m rlguard check``: known-answer tests on this node's CPU and GPUs."""
+"""Tests this node, or shows why a saved step went bad."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import argparse
 import platform
 import sys
 import warnings
+from pathlib import Path
 
 import torch
 
-from rlguard import _build
+from rlguard import _build, _saved_steps
 from rlguard._faults import FaultWarning
 from rlguard._known_answers import CHECKS, mismatch
 from rlguard._library import ops
@@ -35,11 +36,7 @@ def _check(device: torch.device, about: str) -> bool:
     return not failures
 
 
-def main(arguments: list[str] | None = None) -> int:
-    """Gives the exit status: 0 if every answer was right."""
-    parser = argparse.ArgumentParser(prog="python -m rlguard", description=__doc__)
-    parser.add_argument("command", choices=["check"])
-    parser.parse_args(arguments)
+def _check_node() -> int:
     print(f"rlguard in {_build.LIBRARY}, on torch {torch.__version__}")
     built = {k: v for k, v in _build.description().items() if not k.endswith("_flags")}
     print("built with", "; ".join(f"{k}: {v or 'none'}" for k, v in built.items()))
@@ -48,6 +45,24 @@ def main(arguments: list[str] | None = None) -> int:
         passed = [_check(device, about) for device, about in _devices()]
     print("ok" if all(passed) else "FAILED: this node computes wrong answers, or cannot compute")
     return 0 if all(passed) else 1
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Gives the exit status."""
+    parser = argparse.ArgumentParser(prog="python -m rlguard", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("check", help="run known-answer tests on the CPU and each GPU")
+    explain = commands.add_parser("explain", help="print the report of each saved step")
+    explain.add_argument("folder", type=Path, help="the `save_to` of a guard, or one file in it")
+    options = parser.parse_args(arguments)
+    if options.command == "check":
+        return _check_node()
+    try:
+        for text in _saved_steps.describe(options.folder):
+            print(text)
+    except ValueError as error:
+        explain.error(str(error))
+    return 0
 
 
 if __name__ == "__main__":

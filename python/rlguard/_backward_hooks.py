@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -12,16 +11,12 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parameter import is_lazy
 
 from rlguard._hooks import outside_graphs
+from rlguard._shards import fsdp_modules
 
 # Takes a name, the gradient, and whether those of earlier passes have been thrown away.
 Observe = Callable[[str, Tensor, bool], None]
 # By place in an FSDP module: the name in the model, and the sharded parameter.
 Shards = Mapping[str, tuple[str, Tensor]]
-
-
-def _fsdp_modules(model: nn.Module, kind: str) -> list[nn.Module]:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return [m for m in model.modules() if fsdp is not None and isinstance(m, getattr(fsdp, kind))]
 
 
 class BackwardHooks:
@@ -41,10 +36,10 @@ class BackwardHooks:
         self.remove()
         self._followed = now
         # The first FSDP has gradients of other shapes in the backward pass than at the step.
-        if _fsdp_modules(model, "FullyShardedDataParallel"):
+        if fsdp_modules(model, "FullyShardedDataParallel"):
             return
         names = {id(p): name for name, p in parameters}
-        for module in _fsdp_modules(model, "FSDPModule"):
+        for module in fsdp_modules(model, "FSDPModule"):
             shards = {
                 place: (names[id(p)], p) for place, p in module.named_parameters() if id(p) in names
             }

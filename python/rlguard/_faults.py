@@ -10,7 +10,7 @@ import torch
 
 from rlguard._library import FaultError, NonFiniteError, call, ops
 
-_OWN_FOLDERS = tuple(f"{Path(file).parent}/" for file in (__file__, torch.__file__))
+OWN_FOLDERS = tuple(f"{Path(file).parent}/" for file in (__file__, torch.__file__))
 
 
 class FaultWarning(RuntimeWarning):
@@ -20,7 +20,7 @@ class FaultWarning(RuntimeWarning):
 def warn(message: str) -> None:
     """Warns at the first line outside rlguard and torch."""
     level, frame = 1, inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_OWN_FOLDERS):
+    while frame is not None and frame.f_code.co_filename.startswith(OWN_FOLDERS):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, FaultWarning, stacklevel=level)
 

@@ -6,6 +6,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +19,8 @@ from rlguard._backward_hooks import BackwardHooks
 from rlguard._faults import warn
 from rlguard._hooks import outside_graphs
 from rlguard._library import classes
-from rlguard._parameters import distinct
+from rlguard._parameters import distinct, unwrapped
+from rlguard._saved_steps import StepRecorder
 from rlguard._sentinel import levels_of
 from rlguard._stateful import Stateful, check_types
 
@@ -97,6 +99,7 @@ class Guard(Stateful):
         patience: int = 8,
         levels: tuple[float, float] | None = None,
         group: ProcessGroup | None = None,
+        save_to: str | PathLike[str] | None = None,
     ) -> None:
         optimizer = _innermost(optimizer)
         check_types("guard", nn.Module, "a module", model=model)
@@ -120,6 +123,8 @@ class Guard(Stateful):
         self._take_stock()
         self._core = classes._Guard(*self._outlined(), *options)
         self._core.keep(self._buffers())
+        self._recorder = None if save_to is None else StepRecorder("guard", model, save_to)
+        self._step_shift = 0.0  # From the count of steps to the number of the next.
         self._backward_hooks.follow(model, self._trained)
 
         self._handles = [
@@ -141,6 +146,7 @@ class Guard(Stateful):
         """Numbers the next step, so that reports count steps as the trainer does."""
         check_types("guard", int, "an integer", step=step)
         self._core.set_step(step)
+        self._step_shift = step - self.metrics()["rlguard/total_steps"]
 
     def check_weights(self) -> None:
         """Raises :class:`FaultError` if a weight is not finite. All ranks call it together."""
@@ -151,6 +157,8 @@ class Guard(Stateful):
         for handle in self._handles:
             handle.remove()
         self._backward_hooks.remove()
+        if self._recorder is not None:
+            self._recorder.remove()
         if guard_of(self._optimizer) is self:
             del _guards[self._optimizer]
 
@@ -158,14 +166,8 @@ class Guard(Stateful):
         return [p for group in self._optimizer.param_groups for p in group["params"]]
 
     def _weights(self) -> list[tuple[str, Tensor]]:
-        """By the names that they have without the wrappers of DDP and torch.compile."""
-        model = self._model
-        while "_orig_mod" in model._modules or isinstance(
-            model, nn.parallel.DistributedDataParallel
-        ):
-            model = model._modules.get("_orig_mod") or model.get_submodule("module")
         places = [(f"parameters[{k}]", p) for k, p in enumerate(self._parameters())]
-        return distinct([*model.named_parameters(), *places])
+        return distinct([*unwrapped(self._model).named_parameters(), *places])
 
     def _buffers(self) -> list[Tensor]:
         buffers = (x for module in self._with_buffers for x in module._buffers.values())
@@ -224,11 +226,19 @@ class Guard(Stateful):
     def _passes(self, loss_scale: Tensor | None = None) -> bool:
         self._refuse_uneven_steps()
         self._follow_parameters()
+        before = self.metrics() if self._recorder is not None else {}
         gradients = [None if p.grad is None else _elements(p.grad) for _, p in self._trained]
         if (due := self._core.judge(gradients, loss_scale)) != _NO_WEIGHTS:
             self._check_weights(self._trained if due == _TRAINED_WEIGHTS else self._weights())
         passes = bool(self._core.conclude(self._buffers()))
-        self._pass_on_news(self._report)
+        try:
+            self._pass_on_news(self._report)
+        finally:
+            if self._recorder is not None:
+                overflows = "rlguard/total_overflows"  # Of a GradScaler, and no fault.
+                if not passes and self.metrics()[overflows] == before[overflows]:
+                    self._recorder.save(int(before["rlguard/total_steps"] + self._step_shift))
+                self._recorder.forget()
         return passes
 
     @contextmanager
@@ -283,12 +293,14 @@ def guard(
     patience: int = 8,
     levels: tuple[float, float] | None = None,
     group: ProcessGroup | None = None,
+    save_to: str | PathLike[str] | None = None,
 ) -> Guard:
     """Makes ``optimizer.step()`` do nothing when a gradient is nonfinite or corrupt.
 
     The culprit is named in a :class:`FaultWarning`. A lasting fault, or a weight that is not
     finite, raises :class:`FaultError`. ``patience`` and ``levels`` are those of :class:`Sentinel`.
     All ranks of ``group`` call this, and skip together; by default they are the model's ranks, or
-    else the whole world.
+    else the whole world. With ``save_to``, the first skipped step is run again under
+    :func:`explain`, and saved in that folder with its report.
     """
-    return Guard(model, optimizer, patience=patience, levels=levels, group=group)
+    return Guard(model, optimizer, patience=patience, levels=levels, group=group, save_to=save_to)

@@ -53,7 +53,7 @@ def _do_nothing(*_: object) -> None:
     """Saved models name this function, so it must keep its name and place."""
 
 
-class _Hook(partial[Any]):
+class Hook(partial[Any]):
     """A copy of a watched model, or one that was saved, is not watched."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -67,8 +67,8 @@ class Watch:
         self._handles = []
         for name, layer in layers:
             prefix = f"{name}." if name else ""
-            before = _Hook(outside_graphs(_watch_inputs), observe, prefix)
-            after = _Hook(outside_graphs(_watch_outputs), observe, prefix)
+            before = Hook(outside_graphs(_watch_inputs), observe, prefix)
+            after = Hook(outside_graphs(_watch_outputs), observe, prefix)
             self._handles.append(layer.register_forward_pre_hook(before, with_kwargs=True))
             self._handles.append(layer.register_forward_hook(after))
 

@@ -42,3 +42,10 @@ def distinct(pairs: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
     for name, tensor in pairs:
         firsts.setdefault(id(tensor), (name, tensor))
     return list(firsts.values())
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Without the wrappers of DDP and torch.compile, which would show in every name."""
+    while "_orig_mod" in model._modules or isinstance(model, nn.parallel.DistributedDataParallel):
+        model = model.get_submodule("_orig_mod" if "_orig_mod" in model._modules else "module")
+    return model

@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -61,3 +61,8 @@ def group_of(operation: str, dtensors: list[Any]) -> ProcessGroup | None:
         f"{operation}: group must name the ranks that share the gradients, "
         "since their meshes are neither the whole world nor one line of it"
     )
+
+
+def fsdp_modules(model: nn.Module, kind: str) -> list[nn.Module]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [m for m in model.modules() if fsdp is not None and isinstance(m, getattr(fsdp, kind))]

@@ -15,6 +15,7 @@
 
 #include "api/parameters.h"
 #include "core/services.h"
+#include "explain/observer.h"
 #include "monitor/observations.h"
 #include "runtime/call.h"
 #include "runtime/health.h"
@@ -111,7 +112,7 @@ class Sentinel::Core {
   }
 
   void observe(const NamedTensors& gradients, bool replace) {
-    if (mode() == "off") return;
+    if (mode() == "off" || explanation::is_replaying()) return;
     const PlainTorch plain;
     const std::scoped_lock lock(mutex_);
     std::vector<Sighting> sightings;

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import runpy
 import textwrap
 
 import pytest
@@ -58,6 +59,13 @@ def test_the_python_of_a_page_runs(page, one_rank, tmp_path, capsys):
         exec(code, variables)
     assert page.name != "python.md" or capsys.readouterr().out == snippets.marked("output: step.py")
     assert all(p.isfinite().all() for p in variables["model"].parameters())
+
+
+def test_the_report_in_the_docs_is_the_real_one(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text(snippets.marked("file: explain.py"))
+    runpy.run_path("train.py")
+    assert capsys.readouterr().out == snippets.marked("output: explain.py")
 
 
 @pytest.mark.parametrize("page", snippets.PAGES, ids=lambda page: page.name)

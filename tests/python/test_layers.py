@@ -21,6 +21,7 @@ LAYERS = [
     ["generated"],
     ["ops"],
     ["api"],
+    ["explain"],
     ["monitor"],
     ["bindings"],
 ]

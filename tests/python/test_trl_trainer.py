@@ -211,7 +211,46 @@ def test_a_skipped_step_moves_no_weight_even_by_momentum(name, make):
     assert [log["rlguard/faults"] for log in after.state.log_history[:3]] == [0, 0, 1]
 
 
-def test_a_nan_that_is_born_in_the_model_is_one_fault(make):
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("name", ours.__all__)
+def test_a_response_that_overflows_costs_only_itself(name, checkpointing, make, tmp_path):
+    class Without:
+        def _compute_loss(self, model, inputs, *rest):
+            size = len(inputs["completion_mask"])
+            rows = torch.arange(size) % 4 != 1  # In DPO, the other side of its pair goes too.
+            kept = {k: x[rows] if torch.is_tensor(x) and x.dim() else x for k, x in inputs.items()}
+            # GRPO's default divides by the tokens that were generated, and RLOO by all rows.
+            return super()._compute_loss(model, kept, *rest) * (0.75 if "RLOO" in name else 1)
+
+    settings = {"max_steps": 1, "gradient_accumulation_steps": 1, "max_grad_norm": 0}
+    settings["gradient_checkpointing"] = checkpointing
+    theirs = make(below(Without, getattr(trl, name)), **settings)
+    theirs.train()
+    options = {"save_to": tmp_path / "steps"}
+    trainer = make(getattr(ours, name), trainer_options=options, **settings)
+    seen = []
+
+    def note(_, args):
+        seen.extend(args if torch.is_grad_enabled() else ())
+
+    def overflow(_, __, y):
+        if y.requires_grad and seen:
+            y = y * (1 + 1e30 * seen[-1].eq(seen[0][1]).all(1)[:, None, None]).square()
+        return y
+
+    trainer.model.model.embed_tokens.register_forward_pre_hook(note)
+    trainer.model.model.layers[0].mlp.register_forward_hook(overflow)
+    saved, left_out = reports_of(trainer)
+    assert "forward: overflow" in saved
+    assert "model.layers.0.mlp\n" in saved
+    assert len(list(options["save_to"].iterdir())) == 1
+    assert left_out.endswith("are left out")
+    torch.testing.assert_close(
+        trainer.model.state_dict(), theirs.model.state_dict(), rtol=0, atol=2e-6
+    )
+
+
+def test_a_nan_that_no_other_tokens_cure_is_one_fault(make):
     trainer = make(Guarded, max_steps=1, gradient_accumulation_steps=1)
     trainer.model.model.layers[0].mlp.register_forward_hook(
         lambda _, __, y: (

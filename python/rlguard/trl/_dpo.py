@@ -33,13 +33,23 @@ class DPOTrainer(Guarded, trl.DPOTrainer):  # type: ignore[misc]
         if not self.precompute_ref_logps:
             reference = self.model if self.ref_model is None else self.ref_model
             inputs |= zip(_REFERENCE, self.compute_ref_log_probs(reference, inputs), strict=True)
-        arguments = {k: x for k, x in inputs.items() if k not in ("completion_mask", *_REFERENCE)}
-        arguments["use_cache"] = False
         routing = {"output_router_logits": True} if self.aux_loss_enabled else {}
-        labels = inputs["input_ids"].masked_fill(inputs["completion_mask"] == 0, -100)
-        outputs = model(**arguments, **routing, labels=labels, fused_lm_head=True)
 
-        good = self._good_pairs(outputs.log_probs, inputs)
+        def arguments_in(batch: dict[str, Any]) -> dict[str, Any]:
+            given = {k: x for k, x in batch.items() if k not in ("completion_mask", *_REFERENCE)}
+            return given | {"use_cache": False}
+
+        def run(batch: dict[str, Any]) -> Any:
+            labels = batch["input_ids"].masked_fill(batch["completion_mask"] == 0, -100)
+            return model(**arguments_in(batch), **routing, labels=labels, fused_lm_head=True)
+
+        arguments = arguments_in(inputs)
+        outputs, overflowed = self._run_policy(
+            run, inputs, "input_ids", "attention_mask", "completion_mask"
+        )
+        good = self._good_pairs(
+            outputs.log_probs.masked_fill(overflowed[:, None], math.nan), inputs
+        )
         loses_any = not self.accelerator.gather(good.all()).all()
         if loses_any:
             rows = good.repeat(2)

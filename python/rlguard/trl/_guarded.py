@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from os import PathLike
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +16,9 @@ import rlguard
 from rlguard import _shards
 from rlguard._faults import warn
 from rlguard.transformers import GuardCallback
+from rlguard.trl._overflow import with_overflowed_rows, with_stand_ins
+
+Result = TypeVar("Result")
 
 POLICY = "log_probs"
 _LOGGED = ("/bad", "/faults", "/bad_share")
@@ -36,8 +40,8 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 class _Callback(GuardCallback):
-    def __init__(self, trainer: Guarded) -> None:
-        super().__init__()
+    def __init__(self, trainer: Guarded, **options: Any) -> None:
+        super().__init__(**options)
         self._trainer = trainer
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
@@ -60,11 +64,16 @@ class Guarded:
 
     accelerator: Any
     model: Any
+    processing_class: Any
     state: Any
     _metrics: Any
 
     def __init__(
-        self, *args: Any, monitor_options: dict[str, Any] | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        monitor_options: dict[str, Any] | None = None,
+        save_to: str | PathLike[str] | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         unlimited: dict[str, Any] = {"max_bad_share": 1, "max_bad_steps": sys.maxsize}
@@ -75,7 +84,7 @@ class Guarded:
         self._last_message = ""
         self._dead_steps: Counter[str] = Counter()
         self._until_step_ends = ExitStack()
-        self._callback = _Callback(self)
+        self._callback = _Callback(self, save_to=save_to)
         self.add_callback(self._callback)  # type: ignore[attr-defined]
 
     @property
@@ -90,6 +99,24 @@ class Guarded:
         if self.guard is not None and self.accelerator.sync_gradients:
             self._until_step_ends.enter_context(self.guard._judged_ahead(self.accelerator.scaler))
         return loss
+
+    def _run_policy(
+        self, run: Callable[[dict[str, Any]], Result], inputs: dict[str, Any], *names: str
+    ) -> tuple[Result, Tensor]:
+        """Gives ``run(inputs)``, and the rows that overflowed in the model and must be left out.
+
+        A zero gradient times their activations would be NaN, so the model runs again on other
+        tokens there: on all ranks, since a forward pass may have collectives.
+        """
+        model = self.accelerator.unwrap_model(self.model)
+        result, rows = with_overflowed_rows(model, lambda: run(inputs), inputs[names[0]])
+        if not self.model.training or not self.accelerator.gather(rows.any()).any():
+            return result, rows
+        del result
+        if rows.any() and self.guard is not None and self.guard._recorder is not None:
+            self.guard._recorder.save(self.state.global_step + 1, last_call=True)
+        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        return run(with_stand_ins(inputs, names, rows, tokenizer.eos_token_id)), rows
 
     def _screen(
         self, source: str, x: Tensor, mask: Tensor | None, inputs: dict[str, Any] | None = None

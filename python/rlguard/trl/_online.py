@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ _MODEL_INPUTS = (
     "image_position_ids",
     "sampling_mask",
 )
+_TOKENS = ("completion_ids", "completion_mask", "prompt_ids", "prompt_mask", "sampling_mask")
 _OWNERS = {
     POLICY: "the policy's log-prob",
     "old_log_probs": "the old policy's log-prob",
@@ -112,7 +114,7 @@ class _Online(Guarded):
                 if source != POLICY and (source, int(places[row])) in self._noted:
                     continue
                 self._noted.add((source, int(places[row])))
-                text = self.processing_class.decode(tokens[row, column])  # type: ignore[attr-defined]
+                text = self.processing_class.decode(tokens[row, column])
                 self._note(
                     source,
                     f"{_OWNERS[source]} is {x[row, column].item()} at token {column} ({text!r}) of "
@@ -125,6 +127,12 @@ class _Online(Guarded):
         return f"{int(lost.sum())} of {int(mask.sum())} tokens"
 
     def _score(self, model: Any, inputs: dict[str, Any]) -> _Scores:
+        (log_probs, *rest), overflowed = self._run_policy(
+            partial(self._their_scores, model), inputs, *_TOKENS
+        )
+        return log_probs.masked_fill(overflowed[:, None], torch.nan), *rest  # type: ignore[return-value, union-attr]
+
+    def _their_scores(self, model: Any, inputs: dict[str, Any]) -> _Scores:
         scores: _Scores = self._get_per_token_logps_and_entropies(
             model,
             torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1),

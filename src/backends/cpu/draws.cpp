@@ -1,7 +1,7 @@
 // Sampling on the CPU: a thread copies a whole row, and draws from the copy.
 #include "backends/common/draws.h"
 
-#include <vector>
+#include <memory>
 
 #include "backends/cpu/driver.h"
 #include "backends/cpu/sweeper.h"
@@ -13,7 +13,7 @@ template <class T>
 void draw_rows(const Toolkit<T>& toolkit, const Launch& launch, int64_t begin, int64_t end) {
   const auto count = static_cast<int>(launch.geometry.length);
   const int64_t room = count + 2 * kMaxLanes;
-  std::vector<T> memory(4 * room);
+  const auto memory = std::make_unique_for_overwrite<T[]>(4 * room);
   const Candidates<T> row{&memory[0], &memory[room], count};
   const Candidates<T> scratch{&memory[2 * room], &memory[3 * room], 0};
   const auto& params = *static_cast<const math::SampleParams*>(launch.params);

@@ -36,7 +36,15 @@ class Sampler {
  public:
   static Drawn draw(const math::SampleParams& params, const math::Draw<T>& plan, double uniform,
                     const Candidates<T>& row, const Candidates<T>& scratch) {
-    return Sampler(row, scratch).run(params, plan, uniform);
+    // The row's own weights are not needed if a few candidates stand in for it.
+    const int room = row.count / 4;
+    Candidates<T> few{row.weights, row.weights + room + kStep, 0};
+    T* tokens = few.weights + room + kStep;
+    if (!shortlist(row, plan.top_k, scratch, room, few, tokens))
+      return Sampler(row, scratch).run(params, plan, uniform);
+    Drawn drawn = Sampler(few, scratch).run(params, plan, uniform);
+    drawn.token = static_cast<int>(tokens[drawn.token]);
+    return drawn;
   }
 
  private:
@@ -48,6 +56,36 @@ class Sampler {
   static constexpr T kNone = -std::numeric_limits<T>::infinity();
 
   Sampler(const Candidates<T>& row, const Candidates<T>& scratch) : row_(row), scratch_(scratch) {}
+
+  /// Lists the logits that reach the k-th highest of the maxima of the row's stretches, which the
+  /// top k all do. False if that would save little, or take more than `room`.
+  static bool shortlist(const Candidates<T>& row, T k, const Candidates<T>& scratch, int room,
+                        Candidates<T>& few, T* tokens) {
+    constexpr int kStretch = 128;
+    const int whole = row.count / kStretch;
+    if (!(k > 0) || 2 * (k + 2) > whole) return false;
+    T* maxima = scratch.logits;
+    for (int stretch = 0; stretch < whole; ++stretch) {
+      const T* logits = row.logits + int64_t{stretch} * kStretch;
+      V high = load(logits);
+      for (int i = kStep; i < kStretch; i += kStep) high = max(high, load(logits + i));
+      maxima[stretch] = static_cast<T>(max(high.first, high.second).highest());
+    }
+    T* ranked = scratch.weights;
+    std::copy_n(maxima, whole, ranked);
+    T* edge = ranked + whole - static_cast<int>(k);
+    std::nth_element(ranked, edge, ranked + whole);
+    for (int stretch = 0; stretch <= whole; ++stretch) {
+      if (stretch < whole && maxima[stretch] < *edge) continue;
+      if (few.count + kStretch > room) return false;
+      for (int i = stretch * kStretch; i < std::min((stretch + 1) * kStretch, row.count); ++i) {
+        few.logits[few.count] = row.logits[i];
+        tokens[few.count] = static_cast<T>(i);
+        few.count += row.logits[i] >= *edge ? 1 : 0;
+      }
+    }
+    return true;
+  }
 
   Drawn run(const math::SampleParams& params, const math::Draw<T>& plan, double uniform) {
     T floor = kNone;

@@ -13,6 +13,27 @@ constexpr int64_t kSlab = 8192;
 /// Logits in a chunk, unless the call says otherwise.
 constexpr int64_t kChunkElements = int64_t{1} << 26;
 
+/// The rows of a chunk that are multiplied: all, unless the mask can be read without a wait.
+class KeptRows {
+ public:
+  explicit KeptRows(const Job& chunk) {
+    if (!chunk.mask.defined() || !reads_without_waiting(chunk.mask)) return;
+    const at::Tensor kept = chunk.mask.nonzero().squeeze(1);
+    if (kept.numel() < chunk.mask.numel()) indices_ = kept;
+  }
+
+  bool are_all() const { return !indices_.defined(); }
+  at::Tensor of(const at::Tensor& all) const {
+    return are_all() ? all : all.index_select(0, indices_);
+  }
+  void put(const at::Tensor& all, const at::Tensor& kept) const {
+    if (!all.is_same(kept)) are_all() ? all.copy_(kept) : all.index_copy_(0, indices_, kept);
+  }
+
+ private:
+  at::Tensor indices_;
+};
+
 class LinearScoring {
  public:
   explicit LinearScoring(const LinearTokenLogProbsCall& call)
@@ -80,18 +101,18 @@ class LinearScoring {
       const at::Tensor scale = scale_for_float16(of_logits);
       // A dropped row's gradient is 0, but 0 times its NaN would not be.
       const at::Tensor dropped = chunk.mask.logical_not().unsqueeze(1);
-      if (sums[0].defined()) {
-        const at::Tensor of_hidden = per_position(hidden, dtype_).zero_();
-        each_slab([&](auto slab) {
-          add_product(of_hidden, slab(of_logits, 1), slab(weight_.tensor, 0), scale);
-        });
-        as_rows(sums[0]).narrow(0, first, hidden.size(0)).copy_(of_hidden.masked_fill_(dropped, 0));
-      }
-      if (sums[1].defined()) {
-        const at::Tensor kept = hidden.masked_fill(dropped, 0);
-        each_slab(
-            [&](auto slab) { add_product(slab(sums[1], 0), slab(of_logits, 1).t(), kept, scale); });
-      }
+      const KeptRows rows(chunk);
+      const at::Tensor kept = rows.of(hidden.masked_fill(dropped, 0));
+      const at::Tensor of_hidden = per_position(kept, dtype_).zero_();
+      each_slab([&](auto slab) {
+        const at::Tensor part = rows.of(slab(of_logits, 1));
+        if (sums[0].defined()) add_product(of_hidden, part, slab(weight_.tensor, 0), scale);
+        if (sums[1].defined()) add_product(slab(sums[1], 0), part.t(), kept, scale);
+      });
+      if (!sums[0].defined()) return;
+      const at::Tensor own = as_rows(sums[0]).narrow(0, first, hidden.size(0));
+      rows.put(own, of_hidden);
+      own.masked_fill_(dropped, 0);
     });
     for (size_t k = 1; k < gradients.size(); ++k) {
       if (gradients[k].defined()) gradients[k].copy_(sums[k]);
@@ -199,6 +220,16 @@ class LinearScoring {
     scale.defined() ? sum.addcdiv_(product, scale) : sum.add_(product);
   }
 
+  void set_product(const at::Tensor& product, const at::Tensor& a, const at::Tensor& b) const {
+    if (factor_dtype() != dtype_) return add_product(product.zero_(), a, b);
+    product.addmm_(a.to(dtype_), b.to(dtype_), /*beta=*/0);
+  }
+
+  /// Only the bias can ban a token: an infinite factor would put NaN into the other's gradient.
+  static void refuse_bans(const at::Tensor& product) {
+    product.nan_to_num_(math::kNan, math::kInfinity, math::kNan);
+  }
+
   /// Calls `body(first row, job, hidden states)` for each chunk, with the job's logits filled in.
   template <class Body>
   void each_chunk(Body body) {
@@ -231,13 +262,19 @@ class LinearScoring {
       each_row_operand(chunk, [&](const at::Tensor& x) { return x.slice(0, first, first + size); });
       if (is_listed()) {
         logits.copy_(listed_weights(first, chunk).bmm(part.to(dtype_).unsqueeze(2)).squeeze(2));
+        refuse_bans(logits);
       } else {
-        logits.zero_();
-        each_slab(
-            [&](auto slab) { add_product(slab(logits, 1), part, slab(weight_.tensor, 0).t()); });
+        const KeptRows kept(chunk);
+        const at::Tensor states = kept.of(part);
+        each_slab([&](auto slab) {
+          const at::Tensor own = slab(logits, 1);
+          const at::Tensor product =
+              kept.are_all() ? own : own.new_empty({states.size(0), own.size(1)});
+          set_product(product, states, slab(weight_.tensor, 0).t());
+          refuse_bans(product);
+          kept.put(own, product);
+        });
       }
-      // Only the bias can ban a token: an infinite factor would put NaN into the other's gradient.
-      logits.nan_to_num_(math::kNan, math::kInfinity, math::kNan);
       if (bias.defined())
         logits.add_(is_listed() ? bias.take(listed_ids(first, chunk)).view_as(logits) : bias);
       body(first, chunk, part);

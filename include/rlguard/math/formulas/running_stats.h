@@ -47,8 +47,14 @@ struct RunningScale : Map {
     const V bound(clips ? params.clip : params.largest);
     const V eps(params.eps);
     const V half(0.5);
+    V variance(kNan), inverse(0);
     run.each([&](auto& at) {
-      const V gain = select(at[1] > V(0), divide_or_zero(V(1), sqrt(at[3] + eps)), V(1));
+      // Often one variance serves all positions, and a root and a division cost more than the rest.
+      if (any(!(at[3] == variance))) {
+        variance = at[3];
+        inverse = divide_or_zero(V(1), sqrt(variance + eps));
+      }
+      const V gain = select(at[1] > V(0), inverse, V(1));
       const V difference = at[0] - at[2];
       const V value = select(is_finite(difference), difference * gain,
                              (at[0] * half - at[2] * half) * gain * V(2));

@@ -59,15 +59,25 @@ struct Normalizers : LogitReduction {
 template <class T, class V>
 class TokenPair {
  public:
-  /// Halves of each side's `high` and log of `sum`.
-  RLGUARD_INLINE TokenPair(const DivergenceParams& params, const Array<V, 4>& halves, V p_logit,
-                           V q_logit)
+  /// Halves of each side's `high` and log of `sum`, and the probability of each side's best token.
+  struct Sides {
+    Array<V, 4> halves;
+    V best_p, best_q;
+
+    RLGUARD_INLINE explicit Sides(const Array<V, 4>& given)
+        : halves(given),
+          best_p(exp_normal(V(-2) * given[1])),
+          best_q(exp_normal(V(-2) * given[3])) {}
+  };
+
+  RLGUARD_INLINE TokenPair(const DivergenceParams& params, const Sides& sides, V p_logit, V q_logit)
       : p_allowed_(p_logit > V(-params.largest_p)), q_allowed_(q_logit > V(-params.largest_q)) {
-    const V p_gap = only(p_allowed_, p_logit * V(0.5) - halves[0]);
-    const V q_gap = only(q_allowed_, q_logit * V(0.5) - halves[2]);
-    p_ = only(p_allowed_, exp(V(2) * (p_gap - halves[1])));
-    q_ = only(q_allowed_, exp(V(2) * (q_gap - halves[3])));
-    half_log_ratio_ = (p_gap - q_gap) - (halves[1] - halves[3]);
+    const V p_gap = only(p_allowed_, p_logit * V(0.5) - sides.halves[0]);
+    const V q_gap = only(q_allowed_, q_logit * V(0.5) - sides.halves[2]);
+    const V lowest(-0.5 * kNormalExponent<T>), rate(2 * kLog2OfE);
+    p_ = only(p_allowed_ && p_gap > lowest, exp2_normal(p_gap * rate) * sides.best_p);
+    q_ = only(q_allowed_ && q_gap > lowest, exp2_normal(q_gap * rate) * sides.best_q);
+    half_log_ratio_ = (p_gap - q_gap) - (sides.halves[1] - sides.halves[3]);
   }
 
   template <class In>
@@ -84,7 +94,8 @@ class TokenPair {
   /// Half of p log(p / q) + q - p, which is never negative.
   RLGUARD_INLINE V half_kl() const {
     const MaskOf<V> close = p_allowed_ && q_allowed_ && abs(half_log_ratio_) < V(0.5);
-    const V near = p_ * Exponential<T, V>(only(close, half_log_ratio_ * V(-2))).remainder(V(0.5));
+    const V y = half_log_ratio_ * V(-2);
+    const V near = p_ * (V(0.5) * y * y) * exp_series<2, sizeof(T) == 4 ? 11 : 19>(y);
     const V far = V(0.5) * (q_ - p_) + p_ * half_log_ratio_;
     return select(p_allowed_ && !q_allowed_, V(kInfinity), select(close, near, far));
   }
@@ -136,9 +147,14 @@ struct Divergence : OverLogits<RowReduction> {
   template <class Run, class V>
   RLGUARD_INLINE static State<V> reduce(const Params& params, const Plan<V>& halves, Run& run) {
     State<V> sums{V(0), V(0)};
+    using Pair = TokenPair<typename Run::Real, V>;
+    const typename Pair::Sides sides(halves);
+    if (!params.jensen_shannon) {
+      run.each([&](auto& at) { at.add(sums.of_p, Pair(params, sides, at[0], at[1]).half_kl()); });
+      return sums;
+    }
     run.each([&](auto& at) {
-      const TokenPair<typename Run::Real, V> pair(params, halves, at[0], at[1]);
-      if (!params.jensen_shannon) return at.add(sums.of_p, pair.half_kl());
+      const Pair pair(params, sides, at[0], at[1]);
       const Array<V, 2> logs = pair.logs_over_mixture(params.beta);
       at.add(sums.of_p, pair.p() * logs[0]);
       at.add(sums.of_q, pair.q() * logs[1]);
@@ -182,20 +198,24 @@ struct DivergenceGradient : OverLogits<Map> {
 
   template <class Run, class V>
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& plan, Run& run) {
-    run.each([&](auto& at) {
-      const TokenPair<typename Run::Real, V> pair(params, plan.halves, at[0], at[1]);
-      const auto put = [&](int k, double largest, V gradient) {
-        at.put(k, only(at[k] > V(-largest), gradient) + plan.mark);
-      };
-      if (params.jensen_shannon) {
+    using Pair = TokenPair<typename Run::Real, V>;
+    const typename Pair::Sides sides(plan.halves);
+    const auto put = [&](auto& at, V of_p, V of_q) RLGUARD_ALWAYS {
+      at.put(0, only(at[0] > V(-params.largest_p), of_p) + plan.mark);
+      at.put(1, only(at[1] > V(-params.largest_q), of_q) + plan.mark);
+    };
+    if (params.jensen_shannon) {
+      return run.each([&](auto& at) {
+        const Pair pair(params, sides, at[0], at[1]);
         const Array<V, 2> logs = pair.logs_over_mixture(params.beta);
-        put(0, params.largest_p, pair.p() * (logs[0] - plan.of_p) * plan.incoming);
-        put(1, params.largest_q, pair.q() * (logs[1] - plan.of_q) * plan.incoming);
-      } else {
-        const V half = pair.p() * pair.half_log_ratio() - pair.p() * plan.of_p;
-        put(0, params.largest_p, half * plan.incoming * V(2));
-        put(1, params.largest_q, (pair.q() - pair.p()) * plan.incoming);
-      }
+        put(at, pair.p() * (logs[0] - plan.of_p) * plan.incoming,
+            pair.q() * (logs[1] - plan.of_q) * plan.incoming);
+      });
+    }
+    run.each([&](auto& at) {
+      const Pair pair(params, sides, at[0], at[1]);
+      const V half = pair.p() * pair.half_log_ratio() - pair.p() * plan.of_p;
+      put(at, half * plan.incoming * V(2), (pair.q() - pair.p()) * plan.incoming);
     });
   }
 };
