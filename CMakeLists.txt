@@ -37,7 +37,8 @@ add_library(rlguard_scalar INTERFACE)
 add_library(rlguard::scalar ALIAS rlguard_scalar)
 target_include_directories(rlguard_scalar INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_compile_features(rlguard_scalar INTERFACE cxx_std_20)
-target_link_libraries(rlguard PRIVATE rlguard_torch_core ${CMAKE_DL_LIBS} INTERFACE rlguard_scalar rlguard_torch)
+target_link_libraries(rlguard PRIVATE rlguard_torch_core ${CMAKE_DL_LIBS} INTERFACE rlguard_torch)
+target_include_directories(rlguard INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_options(rlguard PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 
 # Torch's headers take longer to compile than most of these files, so they are compiled in batches.

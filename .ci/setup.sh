@@ -86,6 +86,14 @@ need_peers() {
   pip_install --no-deps --no-compile --ignore-requires-python --requirement tests/requirements-peers.txt
 }
 
+need_nvcc() {
+  has nvcc || [[ -x /usr/local/cuda/bin/nvcc ]] && return
+  pip_install nvidia-cuda-nvcc==13.0.88 nvidia-cuda-crt==13.0.88 nvidia-nvvm==13.0.88 \
+    'nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-cccl==13.0.*' --target "$DEPS/nvcc"
+  export CUDA_HOME=$DEPS/nvcc/nvidia/cu13
+  ln -sfn lib "$CUDA_HOME/lib64"
+}
+
 need_formatters() { pip_install clang-format==21.1.8 ruff==0.17.8; }
 
 need_cmake() {

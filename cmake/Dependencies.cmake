@@ -8,10 +8,15 @@ list(APPEND CMAKE_PREFIX_PATH "${rlguard_deps}/usr")
 
 # With HEADERS_ONLY, the download's own CMake project is not run.
 macro(rlguard_download name repository tag debian_package)
+  string(TOUPPER ${name} upper_name)
   if(EXISTS "${rlguard_deps}/${name}-src")
-    string(TOUPPER ${name} upper_name)
     set(FETCHCONTENT_SOURCE_DIR_${upper_name} "${rlguard_deps}/${name}-src")
-  else()
+  elseif(NOT FETCHCONTENT_SOURCE_DIR_${upper_name} AND NOT EXISTS "${FETCHCONTENT_BASE_DIR}/${name}-src/.git")
+    execute_process(COMMAND git ls-remote "https://github.com/${repository}.git" ${tag}
+                    TIMEOUT 20 RESULT_VARIABLE unreachable OUTPUT_QUIET ERROR_QUIET)
+    if(unreachable)
+      message(FATAL_ERROR " rlguard: ${name} is missing and cannot be downloaded. Install it (on Debian: apt-get install ${debian_package}), or build from rlguard's sdist.")
+    endif()
     message(STATUS "rlguard: downloading ${name} ${tag}; to avoid that, install ${debian_package}")
   endif()
   if("${ARGN}" STREQUAL "HEADERS_ONLY")

@@ -82,7 +82,12 @@ it again with -DRLGUARD_TORCH_ROOT=${root}, or point that variable at torch ${ar
   target_include_directories(rlguard_torch_core INTERFACE
     "${root}/include" "${root}/include/torch/csrc/api/include")
   target_link_libraries(rlguard_torch_core INTERFACE "${rlguard_torch_cpu_library}" "${rlguard_c10_library}")
-  target_compile_features(rlguard_torch_core INTERFACE cxx_std_20)
+  file(STRINGS "${root}/include/ATen/ATen.h" needs_cxx20 REGEX 202002L)
+  if(needs_cxx20)
+    target_compile_features(rlguard_torch_core INTERFACE cxx_std_20)
+  else()
+    target_compile_features(rlguard_torch_core INTERFACE cxx_std_17)
+  endif()
 
   # A program loads all three itself. An installed librlguard does not know where they are, and
   # libtorch, of which no symbol is used, is what registers the device back ends.

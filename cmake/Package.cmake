@@ -33,8 +33,7 @@ write_basic_package_version_file(rlguardConfigVersion.cmake COMPATIBILITY SameMa
 
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME rlguard)
 set_target_properties(rlguard_scalar PROPERTIES EXPORT_NAME scalar)
-install(TARGETS rlguard EXPORT rlguardTargets)
-install(TARGETS rlguard_scalar EXPORT rlguardTargets INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
+install(TARGETS rlguard rlguard_scalar EXPORT rlguardTargets INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 install(EXPORT rlguardTargets NAMESPACE rlguard:: DESTINATION "${package_dir}")
 install(DIRECTORY include/ TYPE INCLUDE)
 install(FILES "$<TARGET_FILE_DIR:rlguard>/rlguard-build.json" TYPE LIB)
@@ -46,3 +45,10 @@ list(GET highway_dirs 0 highway_dir)
 install(DIRECTORY "${highway_dir}/hwy" DESTINATION "${internal}" FILES_MATCHING PATTERN "*.h")
 install(FILES cmake/LibTorch.cmake cmake/Parts.cmake "${PROJECT_BINARY_DIR}/rlguardConfig.cmake"
               "${PROJECT_BINARY_DIR}/rlguardConfigVersion.cmake" DESTINATION "${package_dir}")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
+  set(CPACK_GENERATOR TGZ)
+  set(CPACK_PACKAGE_FILE_NAME "rlguard-${PROJECT_VERSION}-torch${rlguard_torch_version}-linux-${CMAKE_SYSTEM_PROCESSOR}")
+  set(CPACK_INSTALL_CMAKE_PROJECTS "${PROJECT_BINARY_DIR};rlguard;rlguard;/")
+  include(CPack)
+endif()

@@ -33,6 +33,11 @@ target_sources(rlguard_tests PRIVATE ${library_objects})
 target_include_directories(rlguard_tests PRIVATE .)
 target_link_libraries(rlguard_tests PRIVATE ${library_links})
 
+if(RLGUARD_INSTALL)
+  set_target_properties(rlguard_tests PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS rlguard_tests RUNTIME COMPONENT laws EXCLUDE_FROM_ALL)
+endif()
+
 add_library(rlguard_gloo_rank MODULE cpp/api/gloo_rank.cpp cpp/support/tensors.cpp)
 rlguard_test_settings(rlguard_gloo_rank)
 target_link_libraries(rlguard_gloo_rank PRIVATE rlguard::rlguard)

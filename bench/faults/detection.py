@@ -38,6 +38,7 @@ class Study:
 STUDIES = [
     Study(runs.small_policy, 2000, (*range(6), *range(100, 115)), range(115, 130)),
     Study(runs.language_model, 1000, (*range(3), *range(101, 105)), range(105, 109)),
+    Study(runs.larger_model, 200, (), range(105, 106)),
     Study(runs.sac_critic, 5000, (*range(3), *range(100, 108)), range(108, 116)),
     Study(runs.ppo_cartpole, 5000, (*range(3), *range(100, 116)), range(116, 132)),
 ]

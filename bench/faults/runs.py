@@ -75,12 +75,18 @@ def small_policy(seed: int, steps: int, observe: Observer) -> None:
     _grpo(task, seed, steps, observe)
 
 
-def language_model(seed: int, steps: int, observe: Observer) -> None:
+def language_model(
+    seed: int,
+    steps: int,
+    observe: Observer,
+    name: str = LANGUAGE_MODEL,
+    dtype: torch.dtype = torch.float32,
+) -> None:
     """A pretrained model learns to go on in long words, and not to repeat them."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model: Any = AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(LANGUAGE_MODEL)
+    model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    tokenizer = AutoTokenizer.from_pretrained(name)
     pieces = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
     is_long = torch.zeros(model.config.vocab_size)
     is_long[: len(pieces)] = torch.tensor([p.isalpha() and len(p) > 5 for p in pieces])
@@ -106,6 +112,11 @@ def language_model(seed: int, steps: int, observe: Observer) -> None:
         learning_rate=1e-5,
     )
     _grpo(task, seed, steps, observe)
+
+
+def larger_model(seed: int, steps: int, observe: Observer) -> None:
+    """The same with 135M parameters, all in bfloat16."""
+    language_model(seed, steps, observe, "HuggingFaceTB/SmolLM2-135M-Instruct", torch.bfloat16)
 
 
 def _grpo(task: Task, seed: int, steps: int, observe: Observer) -> None:
@@ -169,7 +180,8 @@ def record(run: Run, seed: int, steps: int) -> Trace:
         readings.append(torch.stack([scan.peak, scan.runner_up, scan.norm, scan.nonzero], 1))
         sizes[:] = [gradient.numel() for gradient in gradients]
         places = torch.randint(2**62, (len(sizes), SAMPLES)) % torch.tensor(sizes)[:, None]
-        samples.append(torch.stack([g.take(i) for g, i in zip(gradients, places, strict=True)]))
+        drawn = [g.take(i) for g, i in zip(gradients, places, strict=True)]
+        samples.append(torch.stack(drawn).float())
 
     torch.manual_seed(seed)
     run(seed, steps, observe)

@@ -53,6 +53,21 @@ def ppo_by_sign(
     )
 
 
+def ppo_by_where(
+    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, mask: Tensor
+) -> tuple[Tensor, ...]:
+    """`ppo_by_sign`, masked by a selection in place of a product."""
+    kept, count = mask != 0, mask.sum(dtype=log_probs.dtype)
+    log_ratio = (log_probs - old_log_probs).where(kept, 0)
+    ratio = log_ratio.exp()
+    clipped = torch.where(advantages >= 0, ratio.clamp(max=1 + CLIP), ratio.clamp(min=1 - CLIP))
+    return (
+        -(advantages * clipped).where(kept, 0).sum() / count,
+        (clipped != ratio).sum(dtype=ratio.dtype) / count,
+        -log_ratio.detach().sum() / count,
+    )
+
+
 def masked_mean(x: Tensor, mask: Tensor, dim: int | None) -> Tensor:
     weight = mask.to(x.dtype)
     return (x * weight).sum(dim) / weight.sum(dim)

@@ -2,23 +2,25 @@
 
 from pathlib import Path
 
-from bench.speed.measure import COMPILED, EAGER, REWRITTEN, RLGUARD, Comparison
+from bench.speed.measure import COMPILED, EAGER, RLGUARD, Comparison
 from bench.speed.operations import VERL
 
 COLOURS = {COMPILED: "#0b62a4", EAGER: "#999999", VERL: "#d9822b"}
 
 
+def _is_shown(comparison: Comparison) -> bool:
+    return bool(comparison.targets) and not comparison.name.startswith(("small", "further"))
+
+
 def draw(comparisons: list[Comparison], machine: str, path: Path) -> None:
     import matplotlib.pyplot as plt
 
-    shown = [comparison for comparison in comparisons if comparison.targets] or comparisons
+    shown = [comparison for comparison in comparisons if _is_shown(comparison)] or comparisons
     figure, axes = plt.subplots(figsize=(8.5, 1.3 + 0.25 * len(shown)), layout="constrained")
     for side, colour in COLOURS.items():
-        forms = (COMPILED, REWRITTEN) if side == COMPILED else (side,)
         points = [
             (
-                min(c.timings[form].median for form in forms if form in c.timings)
-                / c.timings[RLGUARD].median,
+                c.timings[side].median / c.timings[RLGUARD].median,
                 row,
             )
             for row, c in enumerate(shown)

@@ -15,8 +15,8 @@ from bench.speed.timing import Timer, Timing
 from bench.speed.workloads import Sweep, Workload
 
 RLGUARD, EAGER, FLOOR = "rlguard", "eager", "floor"
-COMPILED, COMPILED_FLOAT_MASK = "torch.compile", "torch.compile, float mask"
-REWRITTEN = "torch.compile, rewritten"
+COMPILED, BEST = "torch.compile", "the best of eager and torch.compile"
+MASK_DTYPES = (torch.bool, torch.float32, torch.int64)
 
 Results = tuple[Tensor, ...]
 Side = Callable[[], Results]
@@ -79,50 +79,46 @@ def _peer_results(workload: Workload, side: str, timer: Timer) -> Results:
     return results
 
 
-def _compiled_sides(workload: Workload, arguments: Arguments, timer: Timer) -> dict[str, Side]:
-    """Inductor's CPU code is slow to load a bool mask, so a second column gives it a float one."""
-    operation = workload.operation
-    inputs = {COMPILED: arguments}
-    has_bool = any(isinstance(a, Tensor) and a.dtype == torch.bool for a in arguments)
-    if has_bool and timer.device.type == "cpu":
-        float_mask = replace(workload.layout, mask_dtype=torch.float32)
-        inputs[COMPILED_FLOAT_MASK] = operation.inputs(Data(float_mask, timer.device))
+def _usual_sides(workload: Workload, arguments: Arguments, timer: Timer) -> dict[str, list[Side]]:
+    """Each form of the formula on each dtype of mask, since Inductor is slow to load a bool one."""
+    operation, layout = workload.operation, workload.layout
+    inputs = [arguments]
+    if any(isinstance(a, Tensor) and a.dtype == layout.mask_dtype for a in arguments):
+        others = (replace(layout, mask_dtype=x) for x in MASK_DTYPES if x != layout.mask_dtype)
+        inputs += [operation.inputs(Data(other, timer.device)) for other in others]
+    forms = (operation.textbook, *operation.rewrites)
+    sides = {EAGER: [_bind(operation, form, given) for form in forms for given in inputs]}
+    if not operation.compiled:
+        return sides
 
     torch.compiler.reset()  # Or a formula with many workloads would reach the recompile limit.
-    forms = [
-        torch.compile(form, fullgraph=True, dynamic=False)
-        for form in (operation.textbook, *operation.rewrites)
-    ]
-    candidates = {side: [_bind(operation, form, inputs[side]) for form in forms] for side in inputs}
+    compiled = [torch.compile(form, fullgraph=True, dynamic=False) for form in forms]
+    sides[COMPILED] = [_bind(operation, form, given) for form in compiled for given in inputs]
     if timer.device.type == "cpu":
-        for side, calls in candidates.items():
-            for call in calls:
-                check_vectorised(f"{workload}: {side}", call)
-    if operation.rewrites:
-        candidates[REWRITTEN] = candidates[COMPILED][1:]
-        del candidates[COMPILED][1:]
-    return {side: _fastest(calls, timer) for side, calls in candidates.items()}
+        check_vectorised(f"{workload}: {COMPILED}", sides[COMPILED][0])
+    return sides
 
 
 def _fastest(calls: list[Side], timer: Timer) -> Side:
     if len(calls) == 1:
         return calls[0]
-    timings = timer.measure({call: call for call in calls})
+    timings = Timer(timer.device, 3).measure({call: call for call in calls})
     return min(calls, key=lambda call: timings[call].median)
 
 
 def _judge(workload: Workload, timings: dict[str, Timing]) -> list[Target]:
-    """Only sides that were given the same inputs as rlguard are judged."""
-    targets = []
-    speedups = dict.fromkeys((COMPILED, REWRITTEN), workload.speedup_over_compile)
-    speedups |= {VERL: workload.speedup_over_verl, EAGER: workload.speedup_over_eager}
-    for side, least in speedups.items():
-        if least is not None and side in timings:
-            speedup = timings[side].median / timings[RLGUARD].median
-            targets.append(Target(side, least, speedup, speedup >= least))
-    if (most := workload.slowdown_from_floor) is not None:
-        slowdown = timings[RLGUARD].median / timings[FLOOR].median
-        targets.append(Target(FLOOR, most, slowdown, slowdown <= most))
+    own = timings[RLGUARD].median
+    times = {side: timing.median for side, timing in timings.items()}
+    times[BEST] = min(times[side] for side in (EAGER, COMPILED) if side in times)
+    most = workload.slowdown_from_floor
+    at_floor = most is not None and own / times[FLOOR] <= most
+    targets = [
+        Target(side, least, times[side] / own, times[side] / own >= least or at_floor)
+        for side, least in ((BEST, workload.speedup), (VERL, workload.speedup_over_verl))
+        if least is not None and side in times
+    ]
+    if most is not None and not targets:
+        targets.append(Target(FLOOR, most, own / times[FLOOR], at_floor))
     return targets
 
 
@@ -138,10 +134,10 @@ def _extra_memory(call: Side, arguments: Arguments, timer: Timer) -> float:
 def compare_sides(workload: Workload, timer: Timer) -> Comparison:
     operation = workload.operation
     arguments = operation.inputs(Data(workload.layout, timer.device))
-    formulas = {RLGUARD: operation.guarded, EAGER: operation.textbook, **operation.peers}
-    sides = {side: _bind(operation, formula, arguments) for side, formula in formulas.items()}
-    if operation.compiled:
-        sides |= _compiled_sides(workload, arguments, timer)
+    usual = _usual_sides(workload, arguments, timer)
+    sides = {RLGUARD: _bind(operation, operation.guarded, arguments)}
+    sides |= {side: _fastest(calls, timer) for side, calls in usual.items()}
+    sides |= {side: _bind(operation, peer, arguments) for side, peer in operation.peers.items()}
 
     exact = _exact_results(operation, workload.layout, timer.device)
     for side, call in sides.items():

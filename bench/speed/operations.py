@@ -26,7 +26,7 @@ class Operation:
     guarded: Formula
     textbook: Formula
     floor: Callable[..., object]  # Reads each input and writes each result, once per direction.
-    rewrites: tuple[Formula, ...] = ()  # Of `textbook`; torch.compile is timed on the fastest.
+    rewrites: tuple[Formula, ...] = ()  # Of `textbook`; the fastest form is timed.
     peers: Mapping[str, Formula] = field(default_factory=dict)  # Other libraries, a column each.
     backward: bool = False  # Also differentiate the first result by the first input.
     compiled: bool = True  # Whether torch.compile is a side.
@@ -172,7 +172,7 @@ def verl_peer(formula: Formula) -> dict[str, Formula]:
 
 PPO = replace(
     _policy_loss("PPO", textbook.ppo, "pg_clipfrac", "ppo_kl"),
-    rewrites=(textbook.ppo_by_sign,),
+    rewrites=(textbook.ppo_by_sign, textbook.ppo_by_where),
     peers=verl_peer(partial(verl_formulas.policy_loss, "vanilla"))
     | ({TRL: trl_formulas.ppo} if trl_formulas.INSTALLED else {}),
 )

@@ -71,11 +71,10 @@ def _head_inputs(data: Data) -> Arguments:
     return weight[:256] * 4, weight, torch.arange(256, device=weight.device) * 7
 
 
-def _head(hidden: Tensor, weight: Tensor, tokens: Tensor) -> Tensor:
+def _head(hidden: Tensor, weight: Tensor, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
     log_probs = (hidden @ weight.T).log_softmax(-1)
-    return (
-        log_probs.gather(-1, tokens[:, None])[:, 0] - (log_probs.exp() * log_probs).sum(-1)
-    ).sum()
+    terms = log_probs.gather(-1, tokens[:, None])[:, 0] - (log_probs.exp() * log_probs).sum(-1)
+    return (terms if mask is None else terms * mask).sum()
 
 
 def _guarded_head(*arguments: Tensor) -> Tensor:
@@ -143,4 +142,17 @@ LINEAR_LOG_PROBS = _eager(
     _head,
     backward=True,
     peers={TRL: _trl_head} if trl_formulas.INSTALLED else {},
+)
+HALF_MASKED_HEAD = _eager(
+    "linear_token_log_probs forward + backward, half masked",
+    lambda data: (*(x := _head_inputs(data)), x[2] % 64 < 32),
+    _guarded_head,
+    _head,
+    backward=True,
+)
+RETURNS_ALONG = _eager(
+    "discounted_returns",
+    lambda data: (data.normal(), data.layout.dim),
+    lambda x, dim: rlguard.discounted_returns(x, gamma=textbook.GAMMA, dim=dim).value,
+    lambda x, dim: RETURNS.textbook(x.transpose(dim, -1)).transpose(dim, -1),
 )

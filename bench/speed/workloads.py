@@ -18,10 +18,9 @@ class Workload:
 
     operation: Operation
     layout: Layout
-    speedup_over_compile: float | None = None  # A target: at least this.
+    speedup: float | None = None  # A target: at least this over eager and torch.compile.
     speedup_over_verl: float | None = None  # Likewise, where verl is installed.
-    speedup_over_eager: float | None = None
-    slowdown_from_floor: float | None = None  # A target: at most this.
+    slowdown_from_floor: float | None = None  # To be within this meets any target.
 
     def __str__(self) -> str:
         return f"{self.operation.name}, {self.layout}"
@@ -45,47 +44,48 @@ VERL_TOKENS = replace(TOKENS, mask_dtype=torch.int64)  # As verl holds it; its G
 LOGITS = Layout((64, 151_936))
 
 WORKLOADS = [
-    Workload(ops.PPO, TOKENS, speedup_over_compile=2.5, slowdown_from_floor=1.5),
-    Workload(ops.PPO, Layout((8, 1024)), speedup_over_compile=3),
-    Workload(ops.GSPO, TOKENS, speedup_over_compile=2),
-    Workload(ops.CISPO, TOKENS, speedup_over_compile=2),
-    Workload(ops.SAPO, TOKENS, speedup_over_compile=2),
-    Workload(ops.GMPO, TOKENS, speedup_over_compile=2),
-    Workload(ops.REINFORCE, TOKENS, speedup_over_compile=2),
-    Workload(ops.K3, TOKENS, speedup_over_compile=2),
-    Workload(ops.VALUE_LOSS, TOKENS, speedup_over_compile=2),
-    Workload(ops.AGGREGATE, TOKENS, speedup_over_compile=2),
-    Workload(ops.GAE, VERL_TOKENS, speedup_over_verl=50),
+    Workload(ops.PPO, TOKENS, speedup=2.5, slowdown_from_floor=1.15),
+    Workload(ops.PPO, Layout((8, 1024)), speedup=3),
+    *(
+        Workload(loss, TOKENS, speedup=2, slowdown_from_floor=1.15)
+        for loss in (
+            *(ops.GSPO, ops.CISPO, ops.SAPO, ops.GMPO, ops.REINFORCE),
+            *(ops.K3, ops.VALUE_LOSS, ops.AGGREGATE),
+        )
+    ),
+    Workload(ops.GAE, VERL_TOKENS, speedup_over_verl=150),
     Workload(ops.ROLLOUT_METRICS, TOKENS, speedup_over_verl=10),
     Workload(ops.ROLLOUT_METRICS, VERL_TOKENS, speedup_over_verl=10),
     Workload(ops.ROLLOUT_CORRECTION, VERL_TOKENS),
-    Workload(GRPO_STEP, VERL_TOKENS, speedup_over_verl=15),
-    Workload(ops.MASKED_STATS, TOKENS, speedup_over_compile=6),
+    Workload(GRPO_STEP, VERL_TOKENS, slowdown_from_floor=1.8),
+    Workload(ops.MASKED_STATS, TOKENS, speedup=4, slowdown_from_floor=1.15),
     Workload(ops.MASKED_MEAN, TOKENS),
-    Workload(ops.WHITEN, TOKENS, speedup_over_compile=3),
-    Workload(ops.MASKED_LOG_RATIO, TOKENS, speedup_over_compile=1.4),
+    Workload(ops.WHITEN, TOKENS),
+    Workload(ops.MASKED_LOG_RATIO, TOKENS),
     Workload(ops.L2_NORMALIZE, ROWS),
     Workload(ops.PEARSON, TOKENS),
-    Workload(ops.GROUP_NORMALIZE, Layout((512, 8))),
+    Workload(ops.GROUP_NORMALIZE, Layout((512, 8)), speedup=3),
     Workload(ops.APPLY_TEMPERATURE, LOGITS, slowdown_from_floor=1.15),
     Workload(
         vocabulary.TOKEN_LOG_PROBS,
         Layout((256, 151_936), dtype=torch.bfloat16),
-        speedup_over_compile=4.5,
+        speedup=7,
     ),
     # With AVX-512, torch.compile does not vectorise rows this short.
     Workload(replace(vocabulary.TOKEN_LOG_PROBS, compiled=False), Layout((2**18, 4))),
-    Workload(vocabulary.CATEGORICAL_KL, LOGITS),
-    Workload(vocabulary.SAMPLE_TOP_P, LOGITS, speedup_over_eager=40),
-    Workload(vocabulary.SAMPLE_TOP_K, LOGITS),
+    Workload(vocabulary.CATEGORICAL_KL, LOGITS, speedup=3),
+    Workload(vocabulary.SAMPLE_TOP_P, LOGITS, speedup=40),
+    Workload(vocabulary.SAMPLE_TOP_K, LOGITS, speedup=5),
     Workload(vocabulary.SAMPLE_TOP_P, Layout((2**18, 4))),
     Workload(small.SCAN, Layout(small.GRADIENTS_SHAPE), slowdown_from_floor=1.15),
     Workload(small.CATEGORICAL_JS, LOGITS),
     Workload(small.LINEAR_LOG_PROBS, Layout((32_768, 256))),
+    Workload(small.HALF_MASKED_HEAD, Layout((32_768, 256)), speedup=1.6),
+    Workload(small.RUNNING_STATS, TOKENS, speedup=2),
     *(Workload(operation, Layout((4096, 1024))) for operation in (small.RETURNS, small.VTRACE)),
     *(
         Workload(operation, TOKENS)
-        for operation in (small.SCREEN, small.RUNNING_STATS, small.LOG1MEXP, small.TANH_NORMAL)
+        for operation in (small.SCREEN, small.LOG1MEXP, small.TANH_NORMAL)
     ),
 ]
 
@@ -94,10 +94,10 @@ WORKLOADS += [
     Workload(
         replace(each.operation, name=f"small {name}", peers={}, compiled=False),
         Layout(shape, each.layout.dim),
-        speedup_over_eager=1,
+        speedup=1,
     )
     for name, each in {each.operation.name: each for each in WORKLOADS}.items()
-    if each.operation not in (small.SCAN, small.LINEAR_LOG_PROBS)  # Their shapes are a model's.
+    if not name.startswith(("gradient scan", "linear"))  # Their shapes are a model's.
     for shape in ((1, 64) if "top-k" in name else (8, 8), (32, 64))
 ]
 
@@ -112,9 +112,7 @@ FURTHER = [
     (classic.PROJECTION, Layout((512, 51))),
 ]
 WORKLOADS += [
-    Workload(
-        replace(operation, name=f"further: {operation.name}"), layout, speedup_over_compile=1.5
-    )
+    Workload(replace(operation, name=f"further: {operation.name}"), layout, speedup=1.5)
     for operation, layout in FURTHER
 ]
 
@@ -147,6 +145,10 @@ SWEEPS = [
     Sweep(ops.WHITEN, all_layouts(TOKENS)),
     Sweep(replace(ops.WHITEN, name="whiten by row"), [ROWS, *shapes(ROWS), *LEADING_DIMENSION]),
     Sweep(ops.L2_NORMALIZE, [ROWS, *shapes(ROWS), *dtypes(ROWS), *LEADING_DIMENSION]),
+    Sweep(
+        small.RETURNS_ALONG,
+        [replace(ROWS, shape=(2048, 2048)), replace(COLUMNS, shape=(2048, 2048))],
+    ),
     Sweep(ops.MASKED_LOG_RATIO, all_layouts(TOKENS)),
     Sweep(ops.APPLY_TEMPERATURE, [TOKENS, *shapes(TOKENS), *dtypes(TOKENS)]),
 ]

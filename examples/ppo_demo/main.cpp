@@ -85,7 +85,8 @@ bool compare(int steps) {
   print_fate("The rlguard run", runs.guarded, faulty);
   print_findings(runs.guarded, faulty);
   const bool stopped = check_dead_policy_is_stopped();
-  print_times(time_losses(kSeed));
+  print_times("PPO loss and metrics of one batch, forward + backward", time_losses(kSeed));
+  print_times("A whole update", time_updates(kSeed));
 
   const bool clean_learned = check_learned("clean", runs.clean);
   const bool guarded_learned = check_learned("rlguard", runs.guarded);

@@ -85,9 +85,9 @@ void print_single_fault(const FaultKind& kind, const Run& textbook, const Run& g
              outcome(guarded));
 }
 
-void print_times(const LossMicroseconds& times) {
-  fmt::print("\nPPO loss and metrics of one batch, forward + backward, median on one thread\n");
-  fmt::print("  textbook {:.0f} us, rlguard {:.0f} us: {:.1f}x\n", times.textbook, times.guarded,
+void print_times(std::string_view work, const Microseconds& times) {
+  fmt::print("\n{}, median on one thread\n", work);
+  fmt::print("  textbook {:.0f} us, rlguard {:.0f} us: {:.2f}x\n", times.textbook, times.guarded,
              times.textbook / times.guarded);
 }
 

@@ -18,6 +18,6 @@ void print_curves(const Comparison& runs);
 void print_fate(std::string_view name, const Run& run, const Schedule& schedule);
 void print_findings(const Run& run, const Schedule& schedule);
 void print_single_fault(const FaultKind& kind, const Run& textbook, const Run& guarded);
-void print_times(const LossMicroseconds& times);
+void print_times(std::string_view work, const Microseconds& times);
 
 }  // namespace demo

@@ -91,10 +91,10 @@ void record_health(const GuardedMath::HealthByInput& health_by_input, int step, 
   }
 }
 
-double time_loss(RlMath& math, const Batch& batch, const at::Tensor& advantages) {
-  const at::Tensor log_probs = batch.log_probs.clone().requires_grad_();
+template <class Work>
+double microseconds_of(Work work) {
   const auto start = std::chrono::steady_clock::now();
-  math.policy_loss(log_probs, batch.log_probs, advantages, batch.mask).value.backward();
+  work();
   return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
       .count();
 }
@@ -103,6 +103,17 @@ double median(std::vector<double> values) {
   const auto middle = values.begin() + std::ssize(values) / 2;
   std::ranges::nth_element(values, middle);
   return *middle;
+}
+
+/// In turns, so that a drifting machine affects both alike.
+template <class Textbook, class Guarded>
+Microseconds time_in_turns(int rounds, Textbook textbook, Guarded guarded) {
+  std::vector<double> textbook_times(rounds), guarded_times(rounds);
+  for (int round = 0; round < rounds; ++round) {
+    textbook_times[round] = microseconds_of(textbook);
+    guarded_times[round] = microseconds_of(guarded);
+  }
+  return {.textbook = median(textbook_times), .guarded = median(guarded_times)};
 }
 
 void reset_torch(unsigned seed) {
@@ -138,23 +149,30 @@ Run train(Formulas formulas, const Schedule& schedule, unsigned seed, const Prog
   return run;
 }
 
-LossMicroseconds time_losses(unsigned seed) {
-  constexpr int kRounds = 501;
+Microseconds time_losses(unsigned seed) {
   reset_torch(seed);
   TextbookMath textbook;
   GuardedMath guarded;
   std::mt19937 random(seed);
   const Batch batch = roll_out(Policy(), textbook, /*faults=*/{}, random);
   const at::Tensor advantages = textbook.advantages(batch.rewards);
+  const at::Tensor log_probs = batch.log_probs.clone().requires_grad_();
+  const auto loss_by = [&](RlMath& math) {
+    log_probs.mutable_grad().reset();
+    math.policy_loss(log_probs, batch.log_probs, advantages, batch.mask).value.backward();
+  };
+  return time_in_turns(501, [&] { loss_by(textbook); }, [&] { loss_by(guarded); });
+}
 
-  // In turns, so that a drifting machine affects both alike.
-  std::vector<double> textbook_times(kRounds);
-  std::vector<double> guarded_times(kRounds);
-  for (int round = 0; round < kRounds; ++round) {
-    textbook_times[round] = time_loss(textbook, batch, advantages);
-    guarded_times[round] = time_loss(guarded, batch, advantages);
-  }
-  return {.textbook = median(textbook_times), .guarded = median(guarded_times)};
+Microseconds time_updates(unsigned seed) {
+  TextbookMath textbook;
+  GuardedMath guarded;
+  Run unused;
+  reset_torch(seed);
+  Trainer plain(textbook, seed, unused);
+  reset_torch(seed);
+  Trainer ours(guarded, seed, unused);
+  return time_in_turns(31, [&] { plain.step({}); }, [&] { ours.step({}); });
 }
 
 }  // namespace demo

@@ -46,12 +46,14 @@ using Progress = std::function<void(const Checkpoint&)>;
 Run train(Formulas formulas, const Schedule& schedule, unsigned seed,
           const Progress& progress = {});
 
-struct LossMicroseconds {
+struct Microseconds {
   double textbook;
   double guarded;
 };
 
 /// The median time of the loss with its metrics and its backward pass, on one batch of episodes.
-LossMicroseconds time_losses(unsigned seed);
+Microseconds time_losses(unsigned seed);
+/// That of a whole update: the rollout, the advantages and every epoch.
+Microseconds time_updates(unsigned seed);
 
 }  // namespace demo

@@ -33,7 +33,7 @@ class RLGUARD_API Group {
               std::vector<at::Tensor> own{input};
               group->allgather(all, own)->wait();
             },
-            carrier_of(*group)) {}
+            carrier_of(*group, 0)) {}
 
   /// From a transport of your own. CPU tensors travel through `carrier`.
   Group(int64_t rank, int64_t size, AllGather all_gather, at::DeviceType carrier = at::kCPU);
@@ -53,16 +53,19 @@ class RLGUARD_API Group {
   std::vector<std::string> gather(const std::string& own) const;
 
  private:
-  /// A process group knows its devices. A bare back end has only its name.
+  /// A process group knows its devices.
   template <class ProcessGroup>
-  static at::DeviceType carrier_of(ProcessGroup& group) {
-    if constexpr (requires { group.getDeviceTypes(); }) {
-      const std::vector<at::Device> devices = group.getDeviceTypes();
-      const bool takes_cpu = std::ranges::any_of(devices, &at::Device::is_cpu);
-      return takes_cpu || devices.empty() ? at::kCPU : devices[0].type();
-    } else {
-      return group.getBackendName().starts_with("nccl") ? at::kCUDA : at::kCPU;
-    }
+  static auto carrier_of(ProcessGroup& group, int /*preferred*/)
+      -> decltype(group.getDeviceTypes(), at::DeviceType()) {
+    const std::vector<at::Device> devices = group.getDeviceTypes();
+    const bool takes_cpu =
+        std::any_of(devices.begin(), devices.end(), std::mem_fn(&at::Device::is_cpu));
+    return takes_cpu || devices.empty() ? at::kCPU : devices[0].type();
+  }
+  /// A bare back end has only its name.
+  template <class Backend>
+  static at::DeviceType carrier_of(Backend& group, long /*otherwise*/) {
+    return group.getBackendName().rfind("nccl", 0) == 0 ? at::kCUDA : at::kCPU;
   }
 
   struct State;

@@ -26,18 +26,19 @@ class Monitor;
 class Guard;
 
 template <class T>
-concept Stateful = std::same_as<T, RunningStats> || std::same_as<T, Sentinel> ||
-                   std::same_as<T, Monitor> || std::same_as<T, Guard>;
+using IfStateful =
+    std::enable_if_t<std::is_same_v<T, RunningStats> || std::is_same_v<T, Sentinel> ||
+                     std::is_same_v<T, Monitor> || std::is_same_v<T, Guard>>;
 
 /// These let `torch::save` and `torch::load` take such an object.
-template <Stateful T>
+template <class T, class = IfStateful<T>>
 torch::serialize::OutputArchive& operator<<(torch::serialize::OutputArchive& archive,
                                             const T& object) {
   object.save(archive);
   return archive;
 }
 
-template <Stateful T>
+template <class T, class = IfStateful<T>>
 torch::serialize::InputArchive& operator>>(torch::serialize::InputArchive& archive, T& object) {
   object.load(archive);
   return archive;

@@ -36,9 +36,11 @@ def description() -> dict[str, str]:
 
 
 def _rebuild_advice() -> str:
+    minor = ".".join(torch.__version__.split(".")[:2])
     pip = f"{sys.executable} -m pip install"
     return (
-        f"Build it again for this torch, from rlguard's source folder or git URL:\n"
+        f"Install the wheel with +torch{minor} in its name. Or build it again, from rlguard's "
+        "source folder or git URL:\n"
         f"  {pip} scikit-build-core && "
         f"{pip} --force-reinstall --no-deps --no-cache-dir --no-build-isolation ."
     )

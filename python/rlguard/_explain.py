@@ -9,7 +9,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_leaves
 
 from rlguard import _shards
 from rlguard._faults import OWN_FOLDERS
@@ -81,24 +82,30 @@ def check_model(caller: str, model: nn.Module) -> None:
             f"{caller}: model must be whole on this rank, but is sharded; load its checkpoint "
             "into one process"
         )
+    if any(isinstance(m, DistributedDataParallel) and m.static_graph for m in model.modules()):
+        raise ValueError(f"{caller}: model must not be under DDP with static_graph=True")
     if any(map(is_lazy, model.parameters())):
         raise ValueError(f"{caller}: model must have all its weights, but has lazy ones")
 
 
+def _reset(own: dict[str, Any], before: dict[str, Any]) -> None:
+    own.clear()
+    own.update(before)
+
+
 @contextmanager
 def _python_state_kept(model: nn.Module) -> Iterator[None]:
-    """What the core cannot see: Python's generators, and buffers that a module replaces."""
+    """What the core cannot see: Python's generators, and what a module assigns to itself."""
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         if (numpy := sys.modules.get("numpy")) is not None:
             undo.callback(numpy.random.set_state, numpy.random.get_state())
         for module in model.modules():
-            if module._buffers and not isinstance(module, torch.jit.ScriptModule):
-                undo.callback(module._buffers.update, dict(module._buffers))
+            if not isinstance(module, torch.jit.ScriptModule):
+                for own in (vars(module), module._buffers):
+                    undo.callback(_reset, own, dict(own))
             if isinstance(module, DistributedDataParallel):  # So that one rank can do this alone.
-                alone = {"require_forward_param_sync": False, "_has_rebuilt_buckets": True}
-                undo.callback(vars(module).update, {name: vars(module)[name] for name in alone})
-                vars(module).update(alone)
+                vars(module).update(require_forward_param_sync=False, _has_rebuilt_buckets=True)
                 undo.enter_context(module.no_sync())
         if "torch._dynamo" in sys.modules:  # Fused kernels hide their operators.
             undo.enter_context(torch.compiler.set_stance("force_eager"))
@@ -106,9 +113,15 @@ def _python_state_kept(model: nn.Module) -> Iterator[None]:
 
 
 def tensors_in(output: Any) -> list[Tensor]:
-    items = output.values() if isinstance(output, dict) else output
-    many = isinstance(output, tuple | list | dict)
-    return [x for x in (items if many else [output]) if isinstance(x, Tensor)]
+    """Also those of an object such as a dataclass or a distribution."""
+    if isinstance(output, Tensor):
+        return [output]
+    leaves = (vars(x).values() if _has_fields(x) else [x] for x in tree_leaves(output))
+    return [x for some in leaves for x in some if isinstance(x, Tensor)]
+
+
+def _has_fields(value: Any) -> bool:
+    return hasattr(value, "__dict__") and not isinstance(value, Tensor)
 
 
 def hookable_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -126,8 +139,8 @@ class Replay:
         inner = unwrapped(model)
         self.core = classes._Explainer(dict(inner.named_parameters()), dict(inner.named_buffers()))
 
-    def run(self) -> None:
-        """Call it once the core has begun a run."""
+    def run(self, refusals: tuple[type[Exception], ...] = ()) -> None:
+        """Call it once the core has begun a run. `refusals` may be how the step meets a NaN."""
         try:
             with _python_state_kept(self._model):
                 loss = self._step()
@@ -136,13 +149,12 @@ class Replay:
                         f"{self._caller}: step must give the loss, a tensor, but gave "
                         f"{type(loss).__name__}"
                     )
-                self.core.take_loss(loss)
+                retains = self.core.take_loss(loss)
                 if loss.requires_grad:
-                    loss.backward()  # type: ignore[no-untyped-call]
+                    loss.backward(retain_graph=retains)  # type: ignore[no-untyped-call]
             self.core.end_run()
-        except Exception:
-            # Such as a distribution that refuses its NaN parameters.
-            if not self.core.end_failed_run():
+        except refusals as error:
+            if not self.core.end_failed_run(f"{type(error).__name__}: {error}"):
                 raise
         finally:
             self.core.abandon_run()
@@ -173,5 +185,7 @@ def explain(step: Step, model: nn.Module) -> Explanation:
                 )
             )
         while core.begin_run():
-            replay.run()
-    return Explanation(*core.answer())
+            replay.run((ValueError, RuntimeError, AssertionError, FloatingPointError))
+    report = Explanation(*core.answer())
+    is_time_major = any(vars(module).get("batch_first") is False for module in model.modules())
+    return replace(report, rows=[]) if is_time_major else report

@@ -28,7 +28,7 @@ _SHOWN = 20
 class Magnitudes:
     """The sizes of some values.
 
-    peak: The largest; infinite if any is NaN or +inf.
+    peak: The largest; infinite if any is not finite.
     subnormal: The share of the nonzero values that float16 holds with fewer digits, or not at all.
     flushed: The share of them that it rounds to 0.
     """
@@ -116,11 +116,11 @@ class _Tally:
     def __init__(self) -> None:
         self._peak, self._counts = 0.0, torch.zeros(len(_EDGES) + 1, dtype=torch.int64)
 
-    def add(self, x: Tensor | None) -> None:
+    def add(self, x: Tensor | None, may_mask: bool) -> None:
         if x is None or x.numel() == 0:
             return
         x = (x._values() if x.is_sparse else x).detach()
-        sizes = x.masked_fill(x <= torch.finfo(x.dtype).min, 0).abs()  # A mask or a ban.
+        sizes = (x.masked_fill(x <= torch.finfo(x.dtype).min, 0) if may_mask else x).abs()
         edges = torch.tensor(_EDGES, dtype=torch.float64)
         self._counts += rlguard.masked_histogram(sizes, edges, on_nonfinite="skip").value.cpu()
         peak = sizes.max().item()
@@ -141,12 +141,12 @@ def headroom(step: Step, model: nn.Module) -> Headroom:
     replay = Replay("headroom", step, model)
     tallies: dict[str, dict[str, _Tally]] = defaultdict(lambda: defaultdict(_Tally))
 
-    def note(name: str, kind: str, x: Tensor | None) -> None:
-        tallies[name][kind].add(x)
+    def note(name: str, kind: str, x: Tensor | None, may_mask: bool = False) -> None:
+        tallies[name][kind].add(x, may_mask)
 
-    def watch(name: str, _: nn.Module, __: Any, output: Any) -> None:
+    def watch(name: str, module: nn.Module, _: Any, output: Any) -> None:
         for x in filter(torch.is_floating_point, tensors_in(output)):
-            note(name, "activations", x)
+            note(name, "activations", x, may_mask=not module._parameters)
             if x.requires_grad:
                 hooks.enter_context(x.register_hook(partial(note, name, "gradients")))
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rlguard import _shards
-from rlguard._explain import Explanation, check_model, explain
+from rlguard._explain import Explanation, check_model, explain, tensors_in
 from rlguard._faults import warn
 from rlguard._hooks import Hook, outside_graphs
 from rlguard._library import ops
@@ -31,6 +31,11 @@ _OUTSIDE = Explanation(
     "backward",
     cause="the model's outputs were finite, but the gradient that the loss sent back was not",
     cure="the fault is in the loss or its data: call rlguard.explain with a step that includes it",
+)
+_ELSEWHERE = Explanation(
+    "clean",
+    cause="the model's calls on this rank were finite, and repeated. That leaves another rank, a "
+    "finite spike in the data or the loss, a loss term on the weights, or a passing hardware fault",
 )
 
 
@@ -55,7 +60,12 @@ def _plain(value: Any) -> Any:
 
 
 def _tracked(output: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.requires_grad]
+    return [x for x in tensors_in(output) if x.requires_grad]
+
+
+def _is_used(output: Tensor, gradient: Tensor) -> Tensor:
+    """A bad gradient says nothing of whether the loss used a banned logit."""
+    return (gradient != 0) & (gradient.isfinite() | ~output.isneginf())
 
 
 @dataclass
@@ -77,7 +87,7 @@ class _Call:
             outputs = _tracked(model(*self.args, **self.kwargs))
         given = self.gradients or dict(enumerate(map(torch.ones_like, outputs)))
         terms = [
-            (outputs[k].where(g != 0, 0).double() * g.nan_to_num(1, 1, 1)).sum()
+            (outputs[k].where(_is_used(outputs[k], g), 0).double() * g.nan_to_num(1, 1, 1)).sum()
             for k, g in given.items()
         ]
         return torch.stack(terms).sum()
@@ -89,8 +99,9 @@ class _Call:
             for device in others:
                 _generators(device).set_rng_state(self.random_state[str(device)], device)
             report = explain(partial(self.loss, model), model)
-        came_bad = any(not gradient.isfinite().all() for gradient in self.gradients.values())
-        return _OUTSIDE if report.kind == "clean" and came_bad else report
+        if report.kind != "clean":
+            return report
+        return _ELSEWHERE if all(g.isfinite().all() for g in self.gradients.values()) else _OUTSIDE
 
 
 class StepRecorder:
@@ -101,7 +112,7 @@ class StepRecorder:
         self._model, self._folder = unwrapped(model), Path(folder)
         self._folder.mkdir(parents=True, exist_ok=True)
         self._calls: deque[_Call] = deque(maxlen=_MOST_CALLS)
-        self._hooks = ExitStack()
+        self._hooks, self._is_on = ExitStack(), True
         before, after = (Hook(outside_graphs(hook)) for hook in (self._before, self._after))
         self._hooks.enter_context(self._model.register_forward_pre_hook(before, with_kwargs=True))
         self._hooks.enter_context(self._model.register_forward_hook(after))
@@ -128,16 +139,20 @@ class StepRecorder:
         self._calls.clear()
 
     def remove(self) -> None:
+        self._is_on = False
         self._hooks.close()
         self.forget()
 
     def save(self, step: int, *, last_call: bool = False) -> None:
         """Explains the recorded calls up to the first bad one. A failure only gives a warning."""
+        if not self._is_on:
+            return
         calls = [call for call in self._calls if call.gradients]
         calls = list(self._calls)[-1:] if last_call else calls
-        if not calls:
-            return
         self.remove()
+        if not calls:
+            warn(f"rlguard: step {step} was not saved, since it made no call of `model(...)`")
+            return
         try:
             for call in calls:
                 if (report := call.explain(self._model)).kind != "clean":

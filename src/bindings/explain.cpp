@@ -28,9 +28,10 @@ TORCH_LIBRARY_FRAGMENT(rlguard, library) {
       .def(torch::init<BoundExplainer::Named, BoundExplainer::Named>())
       .def("begin_run", [](Self self) { return self->begin_run(); })
       .def("take_loss",
-           [](Self self, const at::Tensor& loss) { self->observer()->take_loss(loss); })
+           [](Self self, const at::Tensor& loss) { return self->observer()->take_loss(loss); })
       .def("end_run", [](Self self) { self->end_run(); })
-      .def("end_failed_run", [](Self self) { return self->end_failed_run(); })
+      .def("end_failed_run",
+           [](Self self, const std::string& error) { return self->end_failed_run(error); })
       .def("abandon_run", [](Self self) { self->abandon_run(); })
       .def("enter",
            [](Self self, const std::string& module, const std::optional<at::Tensor>& input) {

@@ -120,7 +120,8 @@ Cause plain_cause(const Evidence& call, bool is_backward, const Evidence* forwar
       if (is_readable(tensor)) given.add(Summary::of(tensor));
     });
   }
-  if (is_softmax(name) && !is_backward && given.has_inf()) {
+  const std::optional<double> peak = true_peak(call);
+  if (is_softmax(name) && !is_backward && given.has_inf() && !peak) {
     return {
         "a fully masked softmax row: all its scores are -inf",
         "leave each row one position to attend to, or mask with the dtype's lowest finite value"};
@@ -132,15 +133,13 @@ Cause plain_cause(const Evidence& call, bool is_backward, const Evidence* forwar
   }
   const std::vector<double> at = operands(call, call.result);
   if (auto cause = singularity(name, at[0], at[1], false)) return *cause;
-  if (given.has_inf()) {
+  if (given.has_inf() && !peak) {
     return {is_product(name) ? "0 x inf: a product with a mask does not remove an infinity"
                              : "inf - inf, or 0 x inf, from a -inf that was meant as a mask",
             "replace the masked values with `where` before this operation, or pass the mask to "
             "rlguard's call for this formula"};
   }
-  if (const std::optional<double> peak = true_peak(call);
-      peak || !call.result.isnan().any().item<bool>())
-    return overflow(call, is_backward, peak);
+  if (peak || !call.result.isnan().any().item<bool>()) return overflow(call, is_backward, peak);
   if (is_one_of(name, {"mean", "var", "std", "var_mean", "std_mean"}) ||
       name.starts_with("nll_loss")) {
     return {"0/0: too few values to average",

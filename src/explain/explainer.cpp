@@ -33,18 +33,16 @@ bool Explainer::begin_run() {
   return !answer_;
 }
 
-bool Explainer::end_failed_run() {
+bool Explainer::end_failed_run(const std::string& error) {
   if (!observer_) return false;
   Trace trace = observer_->finish_early();
   if (trace.suspects.empty()) return false;
+  if (runs_.empty()) error_ = error.substr(0, error.find('\n'));
   conclude(std::move(trace));
   return true;
 }
 
 void Explainer::conclude(Trace trace) {
-  // Each costs a run. A later one is most often a consequence.
-  constexpr size_t kMostSuspects = 4;
-  if (trace.suspects.size() > kMostSuspects) trace.suspects.resize(kMostSuspects);
   observer_.reset();
   if (runs_.empty()) {
     for (auto& [event, result] : trace.results) result = result.cpu();
@@ -66,6 +64,7 @@ void Explainer::conclude(Trace trace) {
     is_known = spoils || ++cleared_ + 1 == suspects;
   }
   if (is_known && !answer_) answer_ = report(suspect(cleared_), runs_[0], runs_[1], model_);
+  if (answer_ && !error_.empty()) answer_->cause += ". The step then raised: " + error_;
 }
 
 }  // namespace rlguard::explanation
@@ -78,11 +77,11 @@ Explanation explain(const std::function<at::Tensor()>& step, const NamedTensors&
   while (explainer.begin_run()) {
     try {
       const at::Tensor loss = step();
-      explainer.observer()->take_loss(loss);
-      if (loss.requires_grad()) loss.backward();
+      const bool retains = explainer.observer()->take_loss(loss);
+      if (loss.requires_grad()) loss.backward({}, retains);
       explainer.end_run();
-    } catch (const std::exception&) {
-      if (!explainer.end_failed_run()) throw;
+    } catch (const std::exception& error) {
+      if (!explainer.end_failed_run(error.what())) throw;
     }
   }
   return explainer.answer();

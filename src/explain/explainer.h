@@ -18,7 +18,7 @@ class Explainer {
   /// After the backward pass.
   void end_run() { conclude(observer_->finish()); }
   /// Ends a run that threw. False if no bad value explains that.
-  bool end_failed_run();
+  bool end_failed_run(const std::string& error);
   void abandon_run() { observer_.reset(); }
 
   Observer* observer() { return observer_.get(); }
@@ -33,6 +33,7 @@ class Explainer {
   std::unique_ptr<Observer> observer_;
   std::vector<Trace> runs_;  ///< The first two.
   size_t cleared_ = 0;       ///< The suspects that did not spoil the step alone.
+  std::string error_;
   std::optional<Explanation> answer_;
 };
 

@@ -2,17 +2,15 @@
 
 #include <ATen/Context.h>
 #include <ATen/SequenceNumber.h>
+#include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/function.h>
 
-#include "explain/causes.h"
+#include "explain/observed_call.h"
 
 namespace rlguard::explanation {
 namespace {
 
 thread_local Observer* current = nullptr;
-
-/// Once NaN has spread, every later fault would be carried along too.
-constexpr size_t kMostOrigins = 8;
 
 /// The Python package registers the operator that knows.
 std::string source_line() {
@@ -21,6 +19,11 @@ std::string source_line() {
   torch::jit::Stack stack;
   op->callBoxed(stack);
   return stack[0].toStringRef();
+}
+
+bool gives_flags(const std::vector<c10::IValue>& results) {
+  return results.size() == 1 && results[0].isTensor() && results[0].toTensor().defined() &&
+         results[0].toTensor().scalar_type() == at::kBool;
 }
 
 c10::IValue copy_of(const c10::IValue& value) {
@@ -32,37 +35,6 @@ c10::IValue copy_of(const c10::IValue& value) {
 }
 
 }  // namespace
-
-struct Observer::Operator {
-  c10::OperatorHandle handle;
-  std::string name;
-  bool is_composite;  ///< The operators that it calls are observed in its place.
-  bool gives_values;  ///< Not a view, nor memory that has yet to be filled.
-  bool is_literal;    ///< Its argument was just filled from Python's numbers.
-
-  explicit Operator(const c10::OperatorHandle& op)
-      : handle(op),
-        name(op.schema().name()),
-        is_composite(op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
-                     !op.hasKernelForDispatchKey(c10::DispatchKey::CPU)),
-        is_literal(name == "aten::lift_fresh") {
-    const auto is_view = [](const c10::Argument& result) {
-      return result.alias_info() != nullptr && !result.alias_info()->isWrite();
-    };
-    gives_values =
-        is_literal || !(std::ranges::any_of(op.schema().returns(), is_view) ||
-                        op.hasTag(at::Tag::inplace_view) || name == "aten::_unsafe_view" ||
-                        name.starts_with("aten::empty") || name.starts_with("aten::new_empty"));
-  }
-};
-
-struct Observer::Call : at::ObserverContext {
-  const Operator* op = nullptr;  ///< Null for an autograd node.
-  int event = -1;
-  std::vector<at::Tensor> read, written;
-  std::vector<std::pair<Origins, Summary>> overwritten;  ///< The bad values that `written` held.
-  Summary constants;
-};
 
 bool is_replaying() { return current != nullptr; }
 
@@ -79,13 +51,14 @@ Observer::Observer(const Model& model, Plan plan)
         note_argument(item.second);
       }
     }
-    // Batch norm writes to its statistics, though its schema does not say so.
+    // A custom kernel may write to them unseen.
     for (const auto& [name, buffer] : model.buffers) snapshot_.keep_values(buffer);
     for (const at::Tensor& tensor : plan_.repaired) {
       snapshot_.keep_values(tensor);
       repair(tensor);
     }
   }
+  at::autocast::clear_cache();
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   c10::AutogradState::get_tls_state().set_grad_mode(true);
   callback_ = at::addThreadLocalCallback(at::RecordFunctionCallback(on_start, on_end)
@@ -97,6 +70,7 @@ Observer::Observer(const Model& model, Plan plan)
 
 Observer::~Observer() {
   current = nullptr;
+  at::autocast::clear_cache();
   at::removeCallback(callback_);
   c10::AutogradState::set_tls_state(autograd_before_);
 }
@@ -132,8 +106,9 @@ void Observer::on_end(const at::RecordFunction& function, at::ObserverContext* c
   try {
     self->claim_nodes(call.event);
     // If the operator threw, its results were never made.
-    if (function.outputs().size() == function.num_outputs())
-      self->end_call(call, function.outputs());
+    const bool returned = function.outputs().size() == function.num_outputs();
+    if (returned) self->end_call(call, function.outputs());
+    if (!returned || gives_flags(function.outputs())) self->note_check(call);
   } catch (...) {
     self->failure_ = std::current_exception();
   }
@@ -202,6 +177,10 @@ const std::string* Observer::name_of(const at::Tensor& tensor) const {
 void Observer::note_argument(const at::Tensor& tensor) {
   if (tensor.requires_grad() && tensor.is_leaf() && running_nodes_.empty())
     snapshot_.keep_gradient(tensor);
+  if (tensor.grad_fn() && tensor.grad_fn()->sequence_nr() < first_node_) {
+    has_history_ = true;
+    snapshot_.keep_gradients_behind(tensor);
+  }
   if (!tensor.is_cpu()) snapshot_.keep_state(at::globalContext().defaultGenerator(tensor.device()));
 }
 
@@ -229,7 +208,9 @@ void Observer::begin_call(Call& call, c10::ArrayRef<c10::IValue> arguments) {
       if (!is_plain(tensor)) return;
       const Provenance::Entry& entry = provenance_[tensor];
       if (!entry.is_new) note_argument(tensor);
-      if (!entry.is_new && writes) snapshot_.keep_values(tensor);
+      // Batch norm writes to its statistics, though its schema does not say so.
+      if (!entry.is_new && (writes || declared[k].name().starts_with("running_")))
+        snapshot_.keep_values(tensor);
       if (!is_readable(tensor) || !call.op->gives_values || call.op->is_literal) return;
       if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
         if (const auto x = tensor.item<double>(); !std::isfinite(x))
@@ -245,6 +226,10 @@ void Observer::begin_call(Call& call, c10::ArrayRef<c10::IValue> arguments) {
   if (const std::string& key = trace_.events[call.event].key; plan_.examined.contains(key)) {
     Evidence evidence{.op = call.op->handle, .source = source_line(), .batch = batch_};
     std::ranges::transform(arguments, std::back_inserter(evidence.arguments), copy_of);
+    evidence.is_time_major = batch_.size() > 1 && batch_[0] != batch_[1] &&
+                             std::ranges::any_of(call.read, [&](const at::Tensor& x) {
+                               return provenance_[x].leading == batch_[1];
+                             });
     trace_.evidence.emplace(key, std::move(evidence));
   }
 }
@@ -261,6 +246,7 @@ void Observer::end_call(Call& call, const std::vector<c10::IValue>& returned) {
       // `from_numpy` is a literal too, but shares its memory, which cannot be resized.
       entry.is_new = tensor.storage().resizable();
       entry.writer = call.event;
+      entry.leading = tensor.dim() > 2 ? tensor.size(0) : 0;
       if (call.op->gives_values && is_readable(tensor)) results.push_back(tensor);
     });
   }
@@ -273,133 +259,27 @@ void Observer::end_call(Call& call, const std::vector<c10::IValue>& returned) {
     made.add(values);
     values.bad() > 0 ? spoiled.push_back(result) : provenance_.write(result, call.event, {});
   }
-  latest_.clear();
   if (spoiled.empty()) return;
 
   const std::string& key = trace_.events[call.event].key;
   if (const auto found = trace_.evidence.find(key); found != trace_.evidence.end())
     found->second.result = spoiled[0].clone();
-  latest_ = blame(call, made, inherit(call));
-  if (plan_.spared && must_repair(latest_)) {
+  Origins origins = blame(call, made, inherit(call));
+  if (plan_.spared && must_repair(origins)) {
     for (const at::Tensor& result : spoiled) {
       if (!provenance_[result].is_new) snapshot_.keep_values(result);
       repair(result);
     }
-    latest_.clear();
+    origins.clear();
   } else if (plan_.spared && plan_.rivals.contains(key) && call.written.empty() &&
              call.op->handle.hasTag(at::Tag::pointwise)) {
     // The spared values pass through a rival, whose own are those from good operands.
     at::Tensor is_own = spoiled[0].isfinite().logical_not();
     for (const at::Tensor& operand : call.read) is_own = is_own.logical_and(operand.isfinite());
     spoiled[0].masked_fill_(is_own, 1);
-    std::erase_if(latest_, [&](int k) { return trace_.origins[k].key == key; });
+    std::erase_if(origins, [&](int k) { return trace_.origins[k].key == key; });
   }
-  for (const at::Tensor& result : spoiled) provenance_.write(result, call.event, latest_);
-}
-
-bool Observer::must_repair(const Origins& origins) {
-  bool must = false;
-  for (const int k : origins) {
-    const Origin& origin = trace_.origins[k];
-    if (origin.key == plan_.spared) {
-      met_spared_ = true;
-      return false;
-    }
-    must = must || plan_.rivals.contains(origin.key) || (met_spared_ && !origin.may_be_mask);
-  }
-  return must;
-}
-
-int Observer::add_origin(Origin origin) {
-  trace_.origins.push_back(std::move(origin));
-  return static_cast<int>(trace_.origins.size()) - 1;
-}
-
-/// Of a tensor with bad values. If no operator put them there, they are a new origin.
-Origins Observer::origins_in(const at::Tensor& tensor, const Summary& values, int reader) {
-  Provenance::Entry& entry = provenance_[tensor];
-  if (!entry.origins.empty()) return entry.origins;
-  const std::string key = trace_.events[reader].key + "/" + c10::str(tensor.sizes());
-  if (entry.is_new) return entry.origins = {add_origin({Origin::kMade, key, entry.writer})};
-  const std::string* name = name_of(tensor);
-  const bool is_reshaped = tensor.is_view() && tensor._base().numel() == tensor.numel();
-  return entry.origins = {add_origin({name != nullptr ? Origin::kWeight : Origin::kInput, key,
-                                      reader, values.has_only_neg_inf(),
-                                      is_reshaped ? at::Tensor(tensor._base()) : tensor,
-                                      name != nullptr ? *name : ""})};
-}
-
-auto Observer::inherit(const Call& call) -> Inherited {
-  Inherited inherited;
-  const auto take = [&](Origins origins, const Summary& values) {
-    inherited.origins.merge(origins);
-    inherited.values.add(values);
-    inherited.shares += values.bad() / values.count;
-  };
-  for (const auto& [origins, values] : call.overwritten) take(origins, values);
-  inherited.all_from_forward = call.overwritten.empty();
-  for (const at::Tensor& tensor : call.read) {
-    const Summary values = Summary::of(tensor);
-    if (values.bad() == 0) continue;
-    take(origins_in(tensor, values, call.event), values);
-    const int writer = provenance_[tensor].writer;
-    if (writer >= 0 && trace_.events[writer].is_backward) inherited.all_from_forward = false;
-  }
-  return inherited;
-}
-
-/// The origins of the bad values that a call has given.
-Origins Observer::blame(const Call& call, const Summary& made, const Inherited& inherited) {
-  const Event& event = trace_.events[call.event];
-  const auto own = [&](Origin::Kind kind) {
-    return add_origin(
-        {kind, event.key, call.event, kind != Origin::kMade && made.has_only_neg_inf()});
-  };
-  if (call.op->is_literal) return {own(made.count == 1 ? Origin::kConstant : Origin::kInput)};
-  const auto all_inherited = [&](auto holds) {
-    return std::ranges::all_of(inherited.origins, [&](int k) { return holds(trace_.origins[k]); });
-  };
-  Origins origins = inherited.origins;
-  Summary given = inherited.values;
-  given.add(call.constants);
-  if (given.bad() == 0) return {own(Origin::kMade)};
-
-  if (made.has_nan() && !given.has_nan()) {
-    // A mask's -inf is no cause: the operation that cannot take it is.
-    const bool only_masks = call.constants.has_only_neg_inf() &&
-                            all_inherited([](const Origin& o) { return o.may_be_mask; });
-    const bool only_constants =
-        all_inherited([](const Origin& o) { return o.kind == Origin::kConstant; });
-    if ((is_softmax(event.operation) && given.has_only_neg_inf() &&
-         (only_masks || event.operation.ends_with("softmax"))) ||
-        (only_masks && (only_constants || is_product(event.operation))))
-      return {own(Origin::kMade)};
-  }
-  // An operation's bad result was masked away, but its derivative is taken there all the same.
-  if (event.forward >= 0 && inherited.all_from_forward && !origins.empty() &&
-      all_inherited([&](const Origin& o) {
-        const Event &maker = trace_.events[o.event], &forward = trace_.events[event.forward];
-        return o.kind == Origin::kMade && maker.operation == forward.operation &&
-               maker.module == forward.module && !maker.is_backward;
-      })) {
-    return {own(Origin::kMade)};
-  }
-
-  if (call.constants.bad() > 0) {
-    origins.insert(
-        add_origin({Origin::kConstant, event.key, call.event, call.constants.has_only_neg_inf()}));
-  } else if ((made.has_inf() && !given.has_inf()) ||
-             (call.op->handle.hasTag(at::Tag::pointwise) &&
-              made.bad() > inherited.shares * made.count + 0.5)) {
-    // It made more than it was given.
-    origins.insert(own(Origin::kMade));
-  }
-  if (origins.size() > kMostOrigins) {
-    if (!std::ranges::all_of(origins, [&](int k) { return trace_.origins[k].may_be_mask; }))
-      std::erase_if(origins, [&](int k) { return trace_.origins[k].may_be_mask; });
-    while (origins.size() > kMostOrigins) origins.erase(std::prev(origins.end()));
-  }
-  return origins;
+  for (const at::Tensor& result : spoiled) provenance_.write(result, call.event, origins);
 }
 
 void Observer::enter(const std::string& module, const at::Tensor& input) {
@@ -421,18 +301,13 @@ void Observer::leave(at::TensorList outputs) {
   scopes_.pop_back();
 }
 
-void Observer::suspect(const Origins& origins) {
-  const auto is_fault = [&](int k) { return !trace_.origins[k].may_be_mask; };
-  std::ranges::copy_if(origins, std::back_inserter(trace_.suspects), is_fault);
-  if (trace_.suspects.empty()) trace_.suspects.assign(origins.begin(), origins.end());
-}
-
-void Observer::take_loss(const at::Tensor& loss) {
-  latest_.clear();  // They do not explain a wrong loss.
+bool Observer::take_loss(const at::Tensor& loss) {
+  checked_.clear();  // They do not explain a wrong loss.
   TORCH_CHECK_VALUE(is_readable(loss) && loss.numel() == 1,
                     "explain: step must give the loss, a floating tensor of one element, but gave ",
                     loss.defined() ? c10::str(loss.dtype(), " of shape ", loss.sizes()) : "none");
   loss_ = loss;
+  return has_history_;
 }
 
 Trace Observer::finish() {
@@ -463,8 +338,7 @@ Trace Observer::finish() {
 
 Trace Observer::finish_early() {
   trace_.loss_is_finite = false;
-  std::erase_if(latest_, [&](int k) { return trace_.origins[k].may_be_mask; });
-  suspect(latest_);
+  suspect(checked_);
   return std::move(trace_);
 }
 

@@ -40,10 +40,10 @@ class Observer {
   void enter(const std::string& module, const at::Tensor& input);
   void leave(at::TensorList outputs);
 
-  /// Before the backward pass.
-  void take_loss(const at::Tensor& loss);
+  /// Before the backward pass. True if that must retain the graph, part of which is the user's.
+  bool take_loss(const at::Tensor& loss);
   Trace finish();
-  /// For a step that threw: the suspects are those of the last values that it computed.
+  /// For a step that threw: the suspects are those of the last bad values that it checked.
   Trace finish_early();
 
  private:
@@ -75,6 +75,7 @@ class Observer {
   void note_argument(const at::Tensor& tensor);
   int add_event(const std::string& operation);
   void claim_nodes(int event);
+  void note_check(const Call& call);
   bool must_repair(const Origins& origins);
   Origins origins_in(const at::Tensor& tensor, const Summary& values, int reader);
   Inherited inherit(const Call& call);
@@ -101,7 +102,8 @@ class Observer {
   Site last_site_;
   bool is_in_call_ = false;
   bool met_spared_ = false;
-  Origins latest_;  ///< Of the last operator's results.
+  Origins checked_;  ///< Of the last bad values that the step may have refused.
+  bool has_history_ = false;
   at::Tensor loss_;
   std::exception_ptr failure_;  ///< The dispatcher would swallow it.
 

@@ -18,6 +18,7 @@ class Provenance {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     int writer = -1;      ///< The last event that wrote there.
     bool is_new = false;  ///< The step allocated it.
+    int64_t leading = 0;  ///< Its first size then, if it had three or more.
     Origins origins = {};
   };
 

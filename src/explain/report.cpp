@@ -49,9 +49,26 @@ std::vector<int64_t> bad_rows(const at::Tensor& tensor, const Evidence& call) {
       tensor.dim() <= 2 && call.batch.size() > 1 && size == rows * call.batch[1];
   const bool has_heads = call.op.schema().name().ends_with("bmm") && size % rows == 0;
   if (size != rows && !has_tokens && !has_heads) return {};
+  const at::Tensor by_row = has_tokens && call.is_time_major
+                                ? tensor.reshape({call.batch[1], rows, -1}).transpose(0, 1)
+                                : tensor;
   const at::Tensor found =
-      tensor.isfinite().reshape({rows, -1}).all(1).logical_not().nonzero().cpu().contiguous();
+      by_row.isfinite().reshape({rows, -1}).all(1).logical_not().nonzero().cpu().contiguous();
   return {found.const_data_ptr<int64_t>(), found.const_data_ptr<int64_t>() + found.numel()};
+}
+
+/// An elementwise call without the NaN that it only passed on, if it made bad values besides.
+Evidence without_given_nan(const Evidence& call) {
+  if (!call.op.hasTag(at::Tag::pointwise) || !call.result.defined()) return call;
+  Evidence own = call;
+  for (c10::IValue& argument : own.arguments) {
+    if (!argument.isTensor() || !is_readable(argument.toTensor())) continue;
+    const at::Tensor given = argument.toTensor().isnan();
+    if (!given.any().item<bool>()) continue;
+    own.result = own.result.masked_fill(given, 1);
+    argument = argument.toTensor().masked_fill(given, 1);
+  }
+  return Summary::of(own.result).bad() > 0 ? own : call;
 }
 
 bool is_shaped_like_a_weight(const at::Tensor& tensor, const Model& model) {
@@ -122,7 +139,8 @@ Explanation report(const Origin& origin, const Trace& trace, const Trace& examin
     }
     if (origin.kind != Origin::kWeight &&
         !(event.is_backward && is_shaped_like_a_weight(result, model)))
-      told.rows = bad_rows(origin.tensor.defined() ? origin.tensor : result, *call);
+      told.rows =
+          bad_rows(origin.kind == Origin::kMade ? without_given_nan(*call).result : result, *call);
   }
 
   Cause cause{"a kernel outside PyTorch's operators wrote a bad value into this result",
@@ -135,12 +153,14 @@ Explanation report(const Origin& origin, const Trace& trace, const Trace& examin
     told.kind = "input";
     cause = bad_input(origin.tensor.defined() ? origin.tensor : result);
   } else if (origin.kind == Origin::kConstant) {
-    cause = origin.may_be_mask
-                ? Cause{"the -inf that is written here is used, as when a label is a banned token",
-                        "mask that position out of the loss, or do not ban it"}
-                : Cause{"the code writes NaN or an infinity here", "write a finite value"};
+    cause =
+        origin.may_be_mask
+            ? Cause{"the -inf that is written here is used, as when a label is a banned token",
+                    "mask that position out of the loss, or do not ban it"}
+            : Cause{"the code writes NaN or an infinity here, from a Python number or from NumPy",
+                    "look at what computed that value"};
   } else if (result.defined()) {
-    cause = cause_of(*call, event.is_backward, forward);
+    cause = cause_of(without_given_nan(*call), event.is_backward, forward);
   }
   if (trace.loss_is_finite && told.kind != "backward")
     cause.what += ". The loss leaves that out, but in the backward pass 0 x NaN spoils a gradient";
@@ -155,8 +175,9 @@ Explanation report(const Difference& difference) {
       fmt::format("two runs of the same step differ from here on{}: {}",
                   difference.event.is_backward ? " in the backward pass" : "", difference.text);
   told.cure =
-      "if the step uses the same batch each time, suspect the hardware: run `python -m "
-      "rlguard check` on this node, and the step on another";
+      "check that the step uses the same batch each time, and keeps no state or NumPy generator of "
+      "its own. Then suspect the hardware: run `python -m rlguard check` on this node, and the "
+      "step on another";
   return told;
 }
 
@@ -165,6 +186,7 @@ Explanation report(const Difference& difference) {
 namespace rlguard {
 
 std::string Explanation::str() const {
+  if (kind == "clean" && !cause.empty()) return kind + ": " + cause;
   if (kind == "clean") {
     return "clean: the loss and all gradients are finite, and a second run agreed. If this very "
            "step failed before, suspect the hardware";

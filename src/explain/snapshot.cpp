@@ -1,5 +1,7 @@
 #include "explain/snapshot.h"
 
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
 #include "explain/values.h"
 
 namespace rlguard::explanation {
@@ -23,6 +25,19 @@ void Snapshot::keep_gradient(const at::Tensor& leaf) {
   if (!kept_.insert(leaf.unsafeGetTensorImpl()).second) return;
   leaves_.push_back(leaf);
   gradients_.push_back(std::exchange(leaf.mutable_grad(), {}));
+}
+
+void Snapshot::keep_gradients_behind(const at::Tensor& result) {
+  results_.push_back(result);
+  std::vector nodes{result.grad_fn().get()};
+  while (!nodes.empty()) {
+    torch::autograd::Node* node = nodes.back();
+    nodes.pop_back();
+    if (node == nullptr || !kept_.insert(node).second) continue;
+    if (const auto* end = dynamic_cast<torch::autograd::AccumulateGrad*>(node))
+      keep_gradient(end->variable);
+    for (const auto& edge : node->next_edges()) nodes.push_back(edge.function.get());
+  }
 }
 
 void Snapshot::keep_state(const at::Generator& generator) {

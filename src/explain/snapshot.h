@@ -21,6 +21,8 @@ class Snapshot {
   void keep_values(const at::Tensor& tensor);
   /// Leaves the leaf with no gradient meanwhile.
   void keep_gradient(const at::Tensor& leaf);
+  /// Those of all the leaves that `result` was computed from.
+  void keep_gradients_behind(const at::Tensor& result);
   void keep_state(const at::Generator& generator);
 
   const std::vector<at::Tensor>& leaves() const { return leaves_; }
@@ -29,6 +31,7 @@ class Snapshot {
   std::unordered_set<const void*> kept_;
   std::vector<std::pair<at::Tensor, at::Tensor>> bytes_;
   std::vector<at::Tensor> leaves_, gradients_;
+  std::vector<at::Tensor> results_;  ///< So that the addresses of their nodes stay theirs.
   std::vector<std::pair<at::Generator, at::Tensor>> generators_;
 };
 

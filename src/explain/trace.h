@@ -47,6 +47,7 @@ struct Evidence {
   at::Tensor result;  ///< The first with a bad value.
   std::string source;
   std::vector<int64_t> batch;  ///< The shape of the model's input.
+  bool is_time_major = false;  ///< An argument was made with its tokens first.
 };
 
 struct Trace {
@@ -54,7 +55,8 @@ struct Trace {
   std::vector<Origin> origins;
   std::unordered_map<std::string, Evidence> evidence;  ///< By the event's key.
 
-  /// The origins that may have reached the loss or, if that is finite, a gradient. Earliest first.
+  /// The origins that may have reached the loss or, if that is finite, a gradient. Earliest first,
+  /// and those that may be masks last.
   std::vector<int> suspects;
   bool loss_is_finite = true;
   /// The loss and the gradients, each with its event.

@@ -11,6 +11,8 @@
 namespace rlguard::monitor {
 namespace {
 
+constexpr size_t kLargestTensor = size_t{1} << 30;
+
 std::string bytes_of(const at::Tensor& host) {
   return host.numel() == 0
              ? ""
@@ -62,10 +64,20 @@ SealedState::SealedState(const char* owner, const StateDict& state, int64_t vers
   const int64_t found = version_of(owner, state, {"checksum"});
   TORCH_CHECK_VALUE(found == version, owner, ": version must be ", version, ", but got ", found);
   version_of(owner, state, keys);
-  for (const char* key : keys) state_[key] = host_copy(state.at(key));
+  const auto checked_copy = [&](const char* key) {
+    const at::Tensor& saved = state.at(key);
+    // A small file can claim any shape for an expanded or a sparse tensor.
+    TORCH_CHECK_VALUE(
+        saved.layout() == at::kStrided && !saved.is_meta() && saved.is_non_overlapping_and_dense(),
+        owner, ": ", key, " must be a dense tensor, as it was saved, but is not");
+    TORCH_CHECK_VALUE(saved.nbytes() <= kLargestTensor, owner, ": ", key,
+                      " must hold at most 1 GiB, but has shape ", saved.sizes());
+    return host_copy(saved);
+  };
+  for (const char* key : keys) state_[key] = checked_copy(key);
   state_["version"] = host_copy(state.at("version"));
-  TORCH_CHECK_VALUE(bytes_of(checksum_of(state_)) == bytes_of(host_copy(state.at("checksum"))),
-                    owner, ": state must be as it was saved, but its checksum does not match");
+  TORCH_CHECK_VALUE(bytes_of(checksum_of(state_)) == bytes_of(checked_copy("checksum")), owner,
+                    ": state must be as it was saved, but its checksum does not match");
 }
 
 at::Tensor SealedState::tensor(const char* key, at::ScalarType dtype, at::IntArrayRef sizes) const {

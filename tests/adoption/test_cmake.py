@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,7 @@ def prefix(tmp_path_factory, shell):
     folder = tmp_path_factory.mktemp("package")
     script = snippets.marked("run: install").replace("build-install", str(folder / "build"))
     shell(script.replace("-S .", f"-S . {FEW_KERNELS}"), snippets.ROOT, PREFIX=folder / "first")
+    shell("cpack -B ..", folder / "build")
     shutil.rmtree(folder / "build")
     return (folder / "first").rename(folder / "moved")
 
@@ -65,6 +67,13 @@ def test_the_readmes_cpp_compiles_and_does_what_it_says(prefix, tmp_path, shell)
     ).splitlines()
     assert naive.endswith("nan")
     assert after.splitlines()[-1].removeprefix("// ") in warning
+
+
+def test_the_archive_holds_the_installed_package(prefix):
+    (archive,) = prefix.parent.glob("rlguard-*-torch*.tar.gz")
+    with tarfile.open(archive) as files:
+        packed = {file.name.partition("/")[2] for file in files if not file.isdir()}
+    assert packed == {str(x.relative_to(prefix)) for x in prefix.rglob("*") if not x.is_dir()}
 
 
 def test_the_package_names_no_folder_of_its_build(prefix):

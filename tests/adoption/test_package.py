@@ -1,10 +1,20 @@
 """The Python package in clean environments, by docs/python.md, and what is built on it."""
 
 import zipfile
+from pathlib import Path
 
 import pytest
 import snippets
+import torch
 from test_cmake import FEW_KERNELS, OUTPUT, write_trainer
+
+MINOR = ".".join(torch.__version__.split(".")[:2])
+# As on a machine that reaches only a package mirror, and has neither library.
+NO_SOURCES = {
+    "CMAKE_ARGS": f"{FEW_KERNELS} -DCMAKE_DISABLE_FIND_PACKAGE_hwy=ON "
+    "-DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON",
+    "GIT_ALLOW_PROTOCOL": "file",
+}
 
 
 def assert_runs_the_main_job(shell, folder, path):
@@ -15,10 +25,9 @@ def assert_runs_the_main_job(shell, folder, path):
 
 
 @pytest.fixture(scope="module")
-def wheel(repository, tmp_path_factory, shell):
-    """Built from the sdist."""
+def wheel(tmp_path_factory, shell):
     folder = tmp_path_factory.mktemp("dist")
-    shell(f"python -m build --no-isolation --outdir {folder}", repository, CMAKE_ARGS=FEW_KERNELS)
+    shell("./run wheel", snippets.ROOT, CMAKE_ARGS=FEW_KERNELS, DIST=folder)
     assert len(list(folder.glob("*.tar.gz"))) == 1
     (wheel,) = folder.glob("*.whl")
     return wheel
@@ -38,8 +47,9 @@ def test_the_wheel_is_typed_and_requires_torch_alone(wheel):
             files.read(name).decode() for name in files.namelist() if name.endswith("/METADATA")
         )
     assert [line for line in metadata.splitlines() if line.startswith("Requires-Dist")] == [
-        "Requires-Dist: torch>=2.10"
+        f"Requires-Dist: torch=={MINOR}.*"
     ]
+    assert f"+torch{MINOR}-py3-none-manylinux" in wheel.name
 
 
 def test_the_wheel_runs_the_main_job_and_the_check(with_wheel, tmp_path, shell):
@@ -47,20 +57,31 @@ def test_the_wheel_runs_the_main_job_and_the_check(with_wheel, tmp_path, shell):
     assert shell("python -m rlguard check", tmp_path, PATH=with_wheel).endswith("\nok\n")
 
 
-def test_an_install_from_git_runs_the_main_job(repository, clean_python, tmp_path, shell):
-    path = clean_python()
-    source = f"git+file://{repository}"
-    output = shell(
-        snippets.marked("run: pip"), tmp_path, PATH=path, SOURCE=source, CMAKE_ARGS=FEW_KERNELS
-    )
+def test_the_sdist_builds_in_isolation_for_the_users_torch(wheel, clean_python, tmp_path, shell):
+    path, (sdist,) = clean_python(), wheel.parent.glob("*.tar.gz")
+    output = shell(snippets.marked("run: pip"), tmp_path, PATH=path, SOURCE=sdist, **NO_SOURCES)
+    assert f"rlguard: torch {MINOR} in {Path(path.split(':')[0]).parent}" in output
     assert output.endswith("\nok\n")
     assert_runs_the_main_job(shell, tmp_path, path)
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv pip"])
+def test_an_install_from_git_says_what_it_lacks(
+    installer, repository, clean_python, tmp_path, shell
+):
+    path = clean_python()
+    environment = Path(path.split(":")[0]).parent
+    command = f"{installer} install --no-deps git+file://{repository}"
+    output = shell(command, tmp_path, False, PATH=path, VIRTUAL_ENV=environment, **NO_SOURCES)
+    assert f"rlguard: torch {MINOR} in {environment}" in output
+    assert "apt-get install libhwy-dev" in " ".join(output.split())
 
 
 def test_another_torch_is_refused_with_the_command_that_mends_it(with_wheel, tmp_path, shell):
     program = "import torch; torch.__version__ = '9.1.0'; import rlguard"
     refusal = shell(f'python -c "{program}"', tmp_path, False, PATH=with_wheel)
     assert "but this is torch 9.1.0" in refusal
+    assert "wheel with +torch9.1 in its name" in refusal
     assert "-m pip install --force-reinstall" in refusal
 
 

@@ -22,10 +22,10 @@ def one_rank(tmp_path, monkeypatch):
     dist.destroy_process_group()
 
 
-def trainers_variables(page):
+def trainers_variables(page_name):
     """What a snippet takes for granted."""
     model, weights = torch.nn.Linear(5, 3), torch.randn(9, requires_grad=True)
-    length = 7 if page.name == "vocabulary.md" else 6
+    length = 7 if page_name == "vocabulary.md" else 6
     return {
         "torch": torch,
         "rlguard": rlguard,
@@ -46,18 +46,26 @@ def trainers_variables(page):
     }
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in snippets.PAGES if snippets.blocks(page, "python")],
-    ids=lambda page: page.name,
-)
-def test_the_python_of_a_page_runs(page, one_rank, tmp_path, capsys):
+def programs():
+    """By page: of today's docs, and of the released ones."""
+    pages = [(page.name, "", page.read_text()) for page in snippets.PAGES]
+    released = (snippets.ROOT / "tests/python/released_programs.md").read_text().split("\n## ")
+    pages += [(text.split()[0], "released ", text) for text in released[1:]]
+    return [
+        pytest.param(name, blocks, id=prefix + name)
+        for name, prefix, text in pages
+        if (blocks := snippets.blocks_in(text, "python"))
+    ]
+
+
+@pytest.mark.parametrize(("page", "blocks"), programs())
+def test_the_python_of_a_page_runs(page, blocks, one_rank, tmp_path, capsys):
     variables = trainers_variables(page) | {"folder": tmp_path}
-    for code in snippets.blocks(page, "python"):
+    for code in blocks:
         for peer in re.findall(r"from (?:rlguard\.)?(trl|transformers|stable_baselines3) ", code):
             import_peer(peer)
         exec(code, variables)
-    assert page.name != "python.md" or capsys.readouterr().out == snippets.marked("output: step.py")
+    assert page != "python.md" or capsys.readouterr().out == snippets.marked("output: step.py")
     assert all(p.isfinite().all() for p in variables["model"].parameters())
 
 

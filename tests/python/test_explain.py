@@ -158,13 +158,74 @@ def test_a_row_that_the_loss_skips_still_spoils_the_gradient():
     assert "backward pass" in report.cause
 
 
-def test_a_step_that_raises():
+@pytest.mark.parametrize(
+    "refuse",
+    [
+        lambda y: torch.distributions.Categorical(logits=y).entropy(),
+        lambda y: torch.distributions.Normal(y, 1).entropy(),
+        lambda y: torch.distributions.Normal(0, 1).log_prob(y),
+        lambda y: nn.functional.binary_cross_entropy(y.sigmoid(), torch.ones_like(y)),
+    ],
+)
+def test_a_step_that_refuses_a_bad_value(refuse):
+    model, x = network(), torch.randn(4, 5)
+    x[1, 1] = math.nan
+    report = rlguard.explain(lambda: refuse(model(x)).mean(), model)
+    assert (report.kind, report.module, report.rows) == ("input", "0", [1])
+    assert "The step then raised: " in report.cause
+
+
+@pytest.mark.parametrize("call", [rlguard.explain, rlguard.headroom])
+def test_another_error_is_passed_on(call):
     model, x = network(torch.log), torch.randn(4, 5)
-    step = lambda: torch.distributions.Categorical(logits=model(x)).entropy().mean()  # noqa: E731
-    assert rlguard.explain(step, model).operation == "aten::log"
-    with pytest.raises(ZeroDivisionError):
-        rlguard.explain(lambda: model[0](x).sum() + 1 / 0, model)
+    with pytest.raises(RuntimeError, match="invalid for input"):
+        call(lambda: model(x).view(7), model)
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+
+
+def test_padding_beside_a_real_fault():
+    model, x, mask = network(), torch.randn(4, 5), torch.arange(3) < 2
+    paddings, old = torch.zeros(5, 4, 3).where(mask, math.nan), torch.zeros(4, 3)
+    paddings = [each.clone() for each in paddings]
+    old[3, 0] = -200
+    step = lambda: (model(x) + sum(paddings) - old).exp().where(mask, 0).sum()  # noqa: E731
+    report = rlguard.explain(step, model)
+    assert (report.operation, report.rows, report.cause[:8]) == ("aten::exp", [3], "overflow")
+    old[3, 0] = -math.inf
+    report = rlguard.explain(step, model)
+    assert (report.kind, report.operation) == ("input", "aten::sub")
+
+
+def test_an_overflow_to_minus_infinity_is_no_mask():
+    model, x = nn.Linear(5, 3).half(), torch.ones(4, 5).half()
+    model.weight.data.fill_(-50)
+    x[2] = 400
+    step = lambda: model(x).float().log_softmax(-1).sum()  # noqa: E731
+    report = rlguard.explain(step, model)
+    assert (report.module, report.operation, report.rows) == ("", "aten::addmm", [2])
+    assert rlguard.headroom(step, model).layers[""].activations.room == 0
+
+
+def test_rows_of_an_attention_that_is_time_major_inside():
+    model, x = nn.MultiheadAttention(16, 2, batch_first=True).half(), torch.randn(4, 6, 16).half()
+    model.in_proj_weight.data.abs_()
+    x[2, 0] = 6e4
+    assert rlguard.explain(lambda: model(x, x, x)[0].float().sum(), model).rows == [2]
+
+
+def test_state_and_history_from_outside_the_model_are_left_alone():
+    model, encoder, norm = network(), nn.Linear(2, 5), nn.BatchNorm1d(5)
+    model.state, encoded = torch.zeros(3), encoder(torch.randn(4, 2)).tanh()
+
+    def step():
+        model.state = model.state.detach() + model(norm(encoded))
+        return model.state.square().sum()
+
+    assert rlguard.explain(step, model).kind == "clean"
+    assert not model.state.any()
+    assert not norm.running_mean.any()
+    assert encoder.weight.grad is None
+    encoded.sum().backward()
 
 
 @pytest.mark.parametrize("run", [0, 1])

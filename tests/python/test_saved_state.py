@@ -1,6 +1,7 @@
 """A Sentinel and a Monitor resume bit for bit, and refuse a state that is not theirs."""
 
 import io
+import resource
 from pathlib import Path
 
 import pytest
@@ -121,3 +122,21 @@ def test_a_mismatched_state_is_refused_and_changes_nothing(other, message):
 def test_a_later_version_is_refused_by_number(make):
     with pytest.raises(ValueError, match="version must be 1, but got 2"):
         make().object.load_state_dict({**make().object.state_dict(), "version": torch.tensor(2)})
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: after(3, SentinelRun()).object, rlguard.Monitor, rlguard.RunningStats]
+)
+def test_an_oversized_state_is_refused_under_a_cap_on_memory(make):
+    owner, untouched = make(), torch.empty(2**30 + 8, dtype=torch.uint8)
+    before, limits = owner.state_dict(), resource.getrlimit(resource.RLIMIT_AS)
+    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**28, limits[1]))
+    try:
+        for key, tensor in before.items():
+            for huge in (tensor.new_zeros(()).expand(2**40), untouched.view(tensor.dtype)):
+                with pytest.raises(ValueError, match=key):
+                    owner.load_state_dict(before | {key: huge})
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+    assert_same(owner.state_dict(), before)
