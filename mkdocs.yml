@@ -41,6 +41,8 @@ plugins:
           paths: [python]
           options:
             docstring_style: null
+            extensions: [packaging/site_docstrings.py]
+            filters: ["!^_"]
             show_source: false
             separate_signature: true
             show_signature_annotations: true
