@@ -148,7 +148,8 @@ def headroom(step: Step, model: nn.Module) -> Headroom:
         for x in filter(torch.is_floating_point, tensors_in(output)):
             note(name, "activations", x, may_mask=not module._parameters)
             if x.requires_grad:
-                hooks.enter_context(x.register_hook(partial(note, name, "gradients")))
+                hook = partial(note, name, "gradients")
+                hooks.enter_context(x.register_hook(hook))  # type: ignore[no-untyped-call]
 
     with ExitStack() as hooks:
         for name, module in hookable_modules(model):

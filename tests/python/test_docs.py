@@ -1,5 +1,6 @@
 """The docs' Python runs, their links lead somewhere, and all that is public is in them."""
 
+import doctest
 import inspect
 import re
 import runpy
@@ -65,8 +66,23 @@ def test_the_python_of_a_page_runs(page, blocks, one_rank, tmp_path, capsys):
         for peer in re.findall(r"from (?:rlguard\.)?(trl|transformers|stable_baselines3) ", code):
             import_peer(peer)
         exec(code, variables)
-    assert page != "python.md" or capsys.readouterr().out == snippets.marked("output: step.py")
+    if page == "python.md":
+        released = "policy_loss: old_log_probs[3, 5] is nan; 1 of 96 kept positions skipped\n"
+        shown = snippets.marked("output: step.py")
+        is_current = snippets.marked("file: step.py") in blocks
+        assert capsys.readouterr().out == (
+            shown if is_current else f"{released}Sentinel: ok at step 0\n"
+        )
     assert all(p.isfinite().all() for p in variables["model"].parameters())
+
+
+@pytest.mark.parametrize(
+    "page", [x for x in snippets.PAGES if snippets.blocks(x, "pycon")], ids=lambda page: page.name
+)
+def test_the_examples_of_a_page_print_what_they_show(page):
+    text, names = "\n".join(snippets.blocks(page, "pycon")), {"torch": torch, "rlguard": rlguard}
+    examples = doctest.DocTestParser().get_doctest(text, names, page.name, None, None)
+    assert doctest.DocTestRunner().run(examples) == (0, text.count(">>> "))
 
 
 def test_the_report_in_the_docs_is_the_real_one(tmp_path, monkeypatch, capsys):

@@ -130,7 +130,7 @@ class _Online(Guarded):
         (log_probs, *rest), overflowed = self._run_policy(
             partial(self._their_scores, model), inputs, *_TOKENS
         )
-        return log_probs.masked_fill(overflowed[:, None], torch.nan), *rest  # type: ignore[return-value, union-attr]
+        return log_probs.masked_fill(overflowed[:, None], torch.nan), *rest  # type: ignore[return-value]
 
     def _their_scores(self, model: Any, inputs: dict[str, Any]) -> _Scores:
         scores: _Scores = self._get_per_token_logps_and_entropies(

@@ -27,7 +27,8 @@ class KeptRows {
     return are_all() ? all : all.index_select(0, indices_);
   }
   void put(const at::Tensor& all, const at::Tensor& kept) const {
-    if (!all.is_same(kept)) are_all() ? all.copy_(kept) : all.index_copy_(0, indices_, kept);
+    if (all.is_same(kept)) return;
+    are_all() ? all.copy_(kept) : all.index_copy_(0, indices_, kept.to(all.scalar_type()));
   }
 
  private:

@@ -25,9 +25,9 @@ std::map<std::string, std::vector<c10::OperatorHandle>> registered_operators() {
 TEST(Dispatcher, EveryPublicOperatorIsHeldToTheLaws) {
   // These take no data that could be bad, are random, or have arguments of unrelated shapes. Each
   // has tests of its own.
-  std::set<std::string> covered = {"normc_",       "running_stats_merge",
-                                   "sample",       "linear_token_log_probs",
-                                   "scan_tensors", "clip_grad_norm_"};
+  std::set<std::string> covered = {
+      "normc_",          "running_stats_merge", "sample",  "linear_token_log_probs", "scan_tensors",
+      "clip_grad_norm_", "masked_histogram",    "two_hot", "categorical_projection", "top_k_kl"};
   for (const Operation& operation : operations()) covered.insert(operation.name);
   std::set<std::string> registered;
   for (const auto& [name, overloads] : registered_operators()) {
@@ -43,8 +43,8 @@ TEST(Dispatcher, EveryOperatorHasEveryBackEnd) {
   for (const auto& [name, overloads] : operators) {
     // These run no formula.
     const auto begins = [&name = name](const char* prefix) { return name.starts_with(prefix); };
-    constexpr std::array kPlain{"_health_", "_faults_",  "_loss_", "_global_",
-                                "_ranks_",  "_verdict_", "_build_"};
+    constexpr std::array kPlain{"_health_",  "_faults_", "_loss_",        "_global_",     "_ranks_",
+                                "_verdict_", "_build_",  "_explanation_", "_is_replaying"};
     if (std::ranges::any_of(kPlain, begins)) continue;
     for (const c10::OperatorHandle& overload : overloads) {
       for (const c10::DispatchKey key : {CPU, CUDA, Meta, CompositeExplicitAutograd}) {

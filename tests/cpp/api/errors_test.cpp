@@ -176,9 +176,9 @@ TEST_F(Errors, Groups) {
                  "group_normalize: groups must be an integer tensor, but got float32");
   EXPECT_REFUSED(ValueError, group_normalize(x, longs.view(-1)),
                  "group_normalize: groups must have the shape of scores [2, 3], but got shape [6]");
-  EXPECT_REFUSED(
-      ValueError, group_normalize(x, 3, {.baseline = "median"}),
-      "group_normalize: baseline must be one of 'mean', 'leave_one_out', but got 'median'");
+  EXPECT_REFUSED(ValueError, group_normalize(x, 3, {.baseline = "median"}),
+                 "group_normalize: baseline must be one of 'mean', 'leave_one_out', 'runner_up', "
+                 "but got 'median'");
   EXPECT_REFUSED(ValueError, group_normalize(x, 3, {.eps = kNan}),
                  "group_normalize: eps must be finite and at least 0, but got nan");
 }
@@ -236,7 +236,8 @@ TEST_F(Errors, PolicyLoss) {
                  "[2, 3], but got shape [2, 3, 1]");
   EXPECT_REFUSED(ValueError, loss({.kind = "trpo"}),
                  "policy_loss: kind must be one of 'ppo', 'gspo', 'cispo', 'sapo', 'gmpo', "
-                 "'reinforce', but got 'trpo'");
+                 "'reinforce', 'dppo_tv', 'dppo_kl', 'dro', 'clip_cov', 'kl_cov', 'vespo', but got "
+                 "'trpo'");
   EXPECT_REFUSED(ValueError, loss({.clip_low = -0.1}),
                  "policy_loss: clip_low must be at least 0, but got -0.1");
   EXPECT_REFUSED(ValueError, loss({.clip_high = kNan}),
@@ -267,7 +268,8 @@ TEST_F(Errors, PolicyLoss) {
 TEST_F(Errors, OtherLosses) {
   const auto loss = [&](const PolicyLossOptions& options) { policy_loss(x, x, x, {}, options); };
   EXPECT_REFUSED(ValueError, loss({.kind = "cispo", .dual_clip = 3}),
-                 "policy_loss: dual_clip must go with kind 'ppo' or 'gspo', but got kind 'cispo'");
+                 "policy_loss: dual_clip must go with kind 'ppo' or 'gspo', or with DPPO, but got "
+                 "kind 'cispo'");
   EXPECT_REFUSED(ValueError, loss({.kind = "sapo", .tau_pos = 0}),
                  "policy_loss: tau_pos must be from 0.001 to 50, but got 0");
   EXPECT_REFUSED(ValueError, loss({.kind = "sapo", .tau_neg = 51}),

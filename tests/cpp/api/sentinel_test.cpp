@@ -106,7 +106,10 @@ TEST_F(GuardedLoop, SkipsAFaultThatAClipHasSpreadOrHidden) {
   ASSERT_EQ(reports.size(), 2);
   EXPECT_EQ(reports[0],
             "rlguard: fault at step 50: weight.grad[2, 5] is nan; the step was skipped");
-  EXPECT_TRUE(contains(reports[1], "weight.grad[2, 5] is 1000"));
+  // The element's true gradient adds to the planted one.
+  const std::string_view place = "weight.grad[2, 5] is ";
+  ASSERT_TRUE(contains(reports[1], std::string(place)));
+  EXPECT_NEAR(std::stod(reports[1].substr(reports[1].find(place) + place.size())), 1000, 0.2);
   EXPECT_TRUE(step(52));
   EXPECT_FALSE(same_bits(model->weight.detach(), before));
 

@@ -93,7 +93,7 @@ Operation normal_kl_row(const std::string& variant, Argument::Extent q_loc) {
 std::vector<Operation> density_rows() {
   using enum Argument::Extent;
   return {log1mexp_row(), tanh_normal_row("shared_scale", kFull, kPerColumn),
-          normal_row("full", kFull), normal_kl_row("full", kFull)};
+          normal_row("full", kFull), entropy_row("full"), normal_kl_row("full", kFull)};
 }
 
 std::vector<Operation> density_variations() {
@@ -102,7 +102,6 @@ std::vector<Operation> density_variations() {
           tanh_normal_row("broadcast", kColumn, kScalar),
           tanh_normal_row("summed", kFull, kFull),
           normal_row("summed", kPerColumn),
-          entropy_row("full"),
           entropy_row("summed"),
           normal_kl_row("summed", kColumn)};
 }

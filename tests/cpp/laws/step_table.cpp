@@ -134,19 +134,21 @@ Operation preference_row(std::string variant, const PreferenceLossOptions& optio
     const Shape shape = c.shape();
     const auto extend = [](at::Tensor& x) { x = at::cat({x, at::zeros_like(x.slice(0, 0, 1))}); };
     if (shape[0] % 2 == 1) {
-      if (!c.mask) c.mask = c.data[0].new_ones(shape, at::kBool);
+      const bool has_mask = c.mask && c.mask->defined();
+      c.mask = has_mask ? c.mask->expand(shape) : c.data[0].new_ones(shape, at::kBool);
       extend(*c.mask);
       std::ranges::for_each(c.data, extend);
     }
     const Loss out = preference_loss(c.data[0], c.data.size() > 1 ? c.data[1] : at::Tensor(),
                                      c.mask, for_call(options, c));
     const at::Tensor health = out.health.tensor().clone();
-    if (shape[0] % 2 == 1) health[kernels::kEmptyRows].sub_(c.data[0][0].numel() / shape.back());
+    const int64_t added_rows = c10::multiply_integers(shape.begin() + 1, shape.end() - 1);
+    if (shape[0] % 2 == 1) health[kernels::kEmptyRows].sub_(added_rows);
     return result_of_loss({out.value, out.valid, out.metrics, Health(health)});
   };
   const auto formula = [=](const Problem& p) {
-    return reference::preference_loss(p, options,
-                                      p.rows.size() / p.shape[0] * ((p.shape[0] + 1) / 2));
+    const int64_t inner_rows = c10::multiply_integers(p.shape.begin() + 1, p.shape.end() - 1);
+    return reference::preference_loss(p, options, inner_rows * ((p.shape[0] + 1) / 2));
   };
   return {.name = "preference_loss",
           .variant = std::move(variant),
@@ -154,7 +156,8 @@ Operation preference_row(std::string variant, const PreferenceLossOptions& optio
           .run = run,
           .reference = formula,
           .second_derivative = SecondDerivative::kSome,
-          .returns_valid = false};
+          .returns_valid = false,
+          .least_rank = 2};
 }
 
 Operation screen_row(std::string variant, const std::vector<Argument::Extent>& extents) {
@@ -291,7 +294,6 @@ std::vector<Operation> loss_variations() {
       policy_row("kl_cov", {.kind = "kl_cov", .beta = 0.7, .cov_share = 1}, {kFull, kPerRow}),
       policy_row("vespo", {.kind = "vespo", .clamp = 0.01}, {kPerRow}),
       policy_row("vespo_none", {.kind = "vespo", .reduction = "none"}, {kFull, kFull}),
-      preference_row("dpo", {}),
       preference_row("smoothed", {.beta = 2, .label_smoothing = 0.1}),
       preference_row("ipo", {.kind = "ipo"}),
       preference_row("hinge", {.kind = "hinge", .beta = 0.5}),
@@ -345,12 +347,6 @@ std::vector<Operation> other_variations() {
                 .flags = {.done_every = 7, .terminated_every = 21},
                 .steps = 3}),
       scan_row("four_steps", {.gamma = 0.99}, {.values = true, .steps = 4}),
-      scan_row("episodes", {.gamma = 0.9, .lam = 0.95},
-               {.values = true,
-                .log_probs = true,
-                .next_values = true,
-                .flags = {.done_every = 13, .terminated_every = 39},
-                .retrace = true}),
   };
 }
 
@@ -380,6 +376,7 @@ std::vector<Operation> step_rows() {
       kl_row("straight_through", {.kind = "k3+", .cap = 10, .reduction = "none"}),
       kl_row("k2", {.kind = "k2", .reduction = "seq_mean_token_mean"}),
       value_row("default", {}),
+      preference_row("dpo", {}),
       aggregate_row("row_means", {.reduction = "seq_mean_token_mean"}),
       screen_row("three", {kFull, kFull, kPerRow}),
 
@@ -394,6 +391,12 @@ std::vector<Operation> step_rows() {
                 .log_probs = true,
                 .next_values = true,
                 .flags = {.done_every = 13, .terminated_every = 39}}),
+      scan_row("episodes", {.gamma = 0.9, .lam = 0.95},
+               {.values = true,
+                .log_probs = true,
+                .next_values = true,
+                .flags = {.done_every = 13, .terminated_every = 39},
+                .retrace = true}),
 
       correction_row("token", {.floor = 0.4,
                                .normalize = true,

@@ -359,6 +359,7 @@ std::vector<Operation> core_rows() {
       mean_row("dim0", {.dim = 0}),
       mean_row("dim1", {.dim = 1}),
       pearson_row(),
+      explained_variance_row(),
       quantile_row("default", 0.75, {}),
       log_sum_exp_row("last_dim", {.dim = -1}),
 
@@ -381,8 +382,7 @@ std::vector<Operation> core_variations() {
           quantile_row("least_by_column", 0, {.dim = 0}),
           quantile_row("greatest", 1, {}),
           log_sum_exp_row("default", {}),
-          log_sum_exp_row("dim0", {.dim = 0}),
-          explained_variance_row()};
+          log_sum_exp_row("dim0", {.dim = 0})};
 }
 
 const std::vector<Operation>& operations() {
