@@ -144,7 +144,7 @@ class Agent {
 
 }  // namespace
 
-int main() {
+int main() try {
   torch::manual_seed(0);
   torch::set_num_threads(1);
   Agent agent;
@@ -176,4 +176,7 @@ int main() {
   const double last = std::accumulate(returns.end() - 4, returns.end(), 0.0) / 4;
   fmt::print("The mean return went from {:.0f} to {:.0f}.\n", returns[0], last);
   return last > -300 ? 0 : 1;
+} catch (const std::exception& error) {
+  std::fputs(error.what(), stderr);
+  return 1;
 }

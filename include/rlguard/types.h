@@ -107,7 +107,7 @@ auto module_of(const Model& model, int /*preferred*/)
 }
 template <class Model>
 const Model& module_of(const Model& model, long /*otherwise*/) {
-  return model;
+  return model;  // NOLINT(bugprone-return-const-ref-from-parameter): used within the expression.
 }
 /// Takes a module, or a holder of or pointer to one.
 template <class Model>

@@ -74,9 +74,11 @@ Index index_of(const Trace& trace) {
 
 /// The last event with results before `event`, if the other run does not have it.
 const Event* unmatched_before(const Trace& trace, int event, const Index& other) {
-  while (--event >= 0 && trace.events[event].results.count == 0) {
+  for (int k = event - 1; k >= 0; --k) {
+    const Event& earlier = trace.events[k];
+    if (earlier.results.count > 0) return other.contains(earlier.key) ? nullptr : &earlier;
   }
-  return event >= 0 && !other.contains(trace.events[event].key) ? &trace.events[event] : nullptr;
+  return nullptr;
 }
 
 }  // namespace

@@ -22,7 +22,10 @@ class Explainer {
   void abandon_run() { observer_.reset(); }
 
   Observer* observer() { return observer_.get(); }
-  const Explanation& answer() const { return answer_.value(); }
+  const Explanation& answer() const {
+    TORCH_INTERNAL_ASSERT(answer_.has_value());
+    return *answer_;  // NOLINT(bugprone-unchecked-optional-access)
+  }
 
  private:
   Plan next_plan() const;

@@ -76,7 +76,7 @@ void Observations::thin_out() {
 Magnitudes Observations::joined(const at::TensorOptions& options) {
   for (at::Tensor& sizes : sizes_) sizes = sizes.to(options);
   for (at::Tensor& counts : counts_) counts = counts.to(options.device());
-  const Magnitudes all{at::cat(sizes_, 1), at::cat(counts_, 1)};
+  Magnitudes all{at::cat(sizes_, 1), at::cat(counts_, 1)};
   device_roles_ = ops::sent(roles_, options.device());
   if (std::ranges::count(roles_, kDiscarded) == 0) return all;
   const at::Tensor discarded = device_roles_.eq(int64_t{kDiscarded});

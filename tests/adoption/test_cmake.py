@@ -14,7 +14,8 @@ import torch
 FIND = "find_package(rlguard 0.1 REQUIRED)"
 FIND_TORCH = f'find_package(Torch REQUIRED PATHS "{torch.utils.cmake_prefix_path}")\n'
 # Each set of kernels takes minutes, and the other suites test them all.
-FEW_KERNELS = "-DRLGUARD_CUDA=OFF -DRLGUARD_CPU_TARGETS="
+# With the flags of CI, ccache has the rest.
+FEW_KERNELS = "-DRLGUARD_WERROR=ON -DRLGUARD_CUDA=OFF -DRLGUARD_CPU_TARGETS="
 OUTPUT = snippets.marked("output: main.cpp")
 
 
@@ -110,6 +111,7 @@ def test_a_later_version_or_another_torch_is_refused(prefix, tmp_path, shell):
     assert f"but {tmp_path} is 9.1" in " ".join(refusal.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("way", "build_type"), [("subdirectory", "Release"), ("fetch", "")])
 def test_from_source_brings_no_tests_and_no_flags(way, build_type, repository, tmp_path, shell):
     options = f"""{FEW_KERNELS} -DCMAKE_BUILD_TYPE={build_type} -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \

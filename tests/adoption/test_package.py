@@ -57,6 +57,7 @@ def test_the_wheel_runs_the_main_job_and_the_check(with_wheel, tmp_path, shell):
     assert shell("python -m rlguard check", tmp_path, PATH=with_wheel).endswith("\nok\n")
 
 
+@pytest.mark.slow
 def test_the_sdist_builds_in_isolation_for_the_users_torch(wheel, clean_python, tmp_path, shell):
     path, (sdist,) = clean_python(), wheel.parent.glob("*.tar.gz")
     output = shell(snippets.marked("run: pip"), tmp_path, PATH=path, SOURCE=sdist, **NO_SOURCES)

@@ -48,7 +48,7 @@ math::SampleParams read_params(const SampleCall& call, const at::Tensor& logits)
 
 /// `drawn` is the job that has just run.
 at::Tensor kept_tokens(const Job& drawn, const math::SampleParams& params) {
-  const at::Tensor kept = per_position(drawn.data(), at::kBool);
+  at::Tensor kept = per_position(drawn.data(), at::kBool);
   if (kept.is_meta()) return kept;
   Job job{.guard = {.reports = false},
           .float64 = drawn.float64,

@@ -106,7 +106,7 @@ RLGUARD_INLINE V modest_exp(V x) {
 
 /// The base of a density D that has `slopes<T>(at, incoming)` and `exact_slopes<T>(at)`.
 template <class D>
-struct WithSlopes {
+struct WithSlopes {  // NOLINT(bugprone-crtp-constructor-accessibility): all is static.
   RLGUARD_INLINE static constexpr Domain domain(int /*k*/) { return Domain::kFinite; }
 
   template <class Run, class V>
