@@ -12,16 +12,20 @@ from scikit_build_core.build import *  # noqa: F403
 _FIND = "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
 
 
+def _users_python() -> Path:
+    if "UV" not in os.environ or sys.prefix != os.environ.get("VIRTUAL_ENV"):
+        return Path(sys.executable)
+    # uv builds in an environment of its own, and does not say which one it installs into.
+    folders = [Path(folder) for folder in os.get_exec_path()[1:]]
+    active = [folder for folder in folders if (folder.parent / "pyvenv.cfg").exists()]
+    choices = [*active, Path(os.environ.get("PWD", ""), ".venv/bin"), *folders]
+    return next(filter(Path.exists, (x / "python3" for x in choices)), Path(sys.executable))
+
+
 def _users_torch() -> str | None:
-    """pip hides the packages through the environment, which -E undoes. uv has its own Python."""
-    pythons = [Path(sys.executable)]
-    for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
-        pythons += [Path(os.environ[name], "bin/python")] if name in os.environ else []
-    for python in filter(Path.exists, pythons):
-        found = subprocess.run([python, "-E", "-c", _FIND], capture_output=True, text=True)
-        if found.returncode == 0:
-            return found.stdout.strip()
-    return None
+    """pip hides the packages through the environment, which -E undoes."""
+    found = subprocess.run([_users_python(), "-E", "-c", _FIND], capture_output=True, text=True)
+    return found.stdout.strip() or None
 
 
 def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import rlguard
 
@@ -114,9 +115,19 @@ def language_model(
     _grpo(task, seed, steps, observe)
 
 
+class _WideProducts(TorchDispatchMode):
+    """Sums a product in float32 and rounds it once, as a GPU does. Most CPUs take far longer."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is not torch.ops.aten.mm.default:
+            return op(*args, **(kwargs or {}))
+        return op(args[0].float(), args[1].float()).to(args[0].dtype)
+
+
 def larger_model(seed: int, steps: int, observe: Observer) -> None:
     """The same with 135M parameters, all in bfloat16."""
-    language_model(seed, steps, observe, "HuggingFaceTB/SmolLM2-135M-Instruct", torch.bfloat16)
+    with _WideProducts():
+        language_model(seed, steps, observe, "HuggingFaceTB/SmolLM2-135M-Instruct", torch.bfloat16)
 
 
 def _grpo(task: Task, seed: int, steps: int, observe: Observer) -> None:

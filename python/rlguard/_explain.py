@@ -21,11 +21,13 @@ from torch.utils._pytree import tree_leaves
 
 from rlguard import _shards
 from rlguard._faults import OWN_FOLDERS
+from rlguard._generated.results import Loss
 from rlguard._library import classes, ops
 from rlguard._parameters import unwrapped
 from rlguard._stateful import check_types
 
-Step = Callable[[], Tensor]
+Step = Callable[[], Tensor | Loss]
+A_MODEL = "a module, or several in an nn.ModuleList"
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ torch.library.impl("rlguard::_source_line", "default", _source_line)
 
 
 def check_model(caller: str, model: nn.Module) -> None:
-    check_types(caller, nn.Module, "a module", model=model)
+    check_types(caller, nn.Module, A_MODEL, model=model)
     if _shards.fsdp_modules(model, "FullyShardedDataParallel") or any(
         map(_shards.is_dtensor, model.parameters())
     ):
@@ -143,7 +145,8 @@ class Replay:
         """Call it once the core has begun a run. `refusals` may be how the step meets a NaN."""
         try:
             with _python_state_kept(self._model):
-                loss = self._step()
+                given = self._step()
+                loss = given.value if isinstance(given, Loss) else given
                 if not isinstance(loss, Tensor):
                     raise TypeError(
                         f"{self._caller}: step must give the loss, a tensor, but gave "
@@ -154,6 +157,11 @@ class Replay:
                     loss.backward(retain_graph=retains)  # type: ignore[no-untyped-call]
             self.core.end_run()
         except refusals as error:
+            if "through the graph a second time" in str(error):  # It has no type of its own.
+                raise ValueError(
+                    f"{self._caller}: step must run the forward pass itself, but uses a result "
+                    "that has already been differentiated; compute it again from its inputs"
+                ) from error
             if not self.core.end_failed_run(f"{type(error).__name__}: {error}"):
                 raise
         finally:
@@ -170,6 +178,7 @@ def explain(step: Step, model: nn.Module) -> Explanation:
 
     ``step()`` computes the loss of one batch and returns it. It and its backward pass run twice, or
     a few times. Weights, buffers, inputs, gradients and random state are left as they were found.
+    If the step uses several networks, ``model`` is an ``nn.ModuleList`` of them.
     """
     replay = Replay("explain", step, model)
     core = replay.core

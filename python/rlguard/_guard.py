@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from rlguard import _shards
 from rlguard._backward_hooks import BackwardHooks
+from rlguard._explain import A_MODEL
 from rlguard._faults import warn
 from rlguard._hooks import outside_graphs
 from rlguard._library import classes
@@ -102,7 +103,7 @@ class Guard(Stateful):
         save_to: str | PathLike[str] | None = None,
     ) -> None:
         optimizer = _innermost(optimizer)
-        check_types("guard", nn.Module, "a module", model=model)
+        check_types("guard", nn.Module, A_MODEL, model=model)
         check_types("guard", Optimizer, "a torch.optim.Optimizer", optimizer=optimizer)
         check_types("guard", int, "an integer", patience=patience)
         if guard_of(optimizer) is not None:
@@ -139,7 +140,11 @@ class Guard(Stateful):
         return GuardCopy, (self.metrics(), self.state_dict())
 
     def metrics(self) -> dict[str, float]:
-        """Counters for a logger, such as ``"rlguard/skipped_step"``."""
+        """Counters for a logger, such as ``"rlguard/skipped_step"``, which is 1 if the last was.
+
+        ``total_overflows`` counts a ``GradScaler``'s, which are no faults. ``total_near_alarms``
+        counts the steps that were taken, but came close to being skipped.
+        """
         return dict(self._core.metrics())
 
     def set_step(self, step: int) -> None:
@@ -297,10 +302,17 @@ def guard(
 ) -> Guard:
     """Makes ``optimizer.step()`` do nothing when a gradient is nonfinite or corrupt.
 
-    The culprit is named in a :class:`FaultWarning`. A lasting fault, or a weight that is not
-    finite, raises :class:`FaultError`. ``patience`` and ``levels`` are those of :class:`Sentinel`.
-    All ranks of ``group`` call this, and skip together; by default they are the model's ranks, or
-    else the whole world. With ``save_to``, the first skipped step is run again under
-    :func:`explain`, and saved in that folder with its report.
+    The culprit is named in a :class:`FaultWarning`. A gradient is corrupt if it lies far outside
+    its tensor's history, which takes 32 steps to learn. A lasting fault, or a weight that is not
+    finite, raises :class:`FaultError`.
+
+    model: It gives the weights their names. Pass several networks in an ``nn.ModuleDict``.
+    patience: The run stops after so many corrupt steps in a row, or 16 more of nonfinite ones.
+    levels: The multiples of a gradient's limit at which its step is counted as a near alarm, and
+        skipped. By default they are (0.8, 1). With (1e9, 1e9), little but NaN and infinity is.
+    group: Its ranks all call this, and skip together. By default they are the model's ranks, or
+        else the whole world.
+    save_to: A folder for the first skipped step, which is run again under :func:`explain`. Only
+        calls of ``model(...)`` itself are saved.
     """
     return Guard(model, optimizer, patience=patience, levels=levels, group=group, save_to=save_to)

@@ -53,7 +53,9 @@ def _find_type_error(op: Any, args: tuple[Any, ...]) -> TypeError | None:
         for k, item in enumerate(items):
             must = f"{operation}: {name}{f'[{k}]' if items is value else ''} must be"
             if not isinstance(item, expected):
-                return TypeError(f"{must} {text}, but got {type(item).__name__}")
+                is_result = isinstance(getattr(item, "value", None), expected)
+                hint = "; pass its .value" if is_result else ""
+                return TypeError(f"{must} {text}, but got {type(item).__name__}{hint}")
             if isinstance(item, torch.Tensor) and item.is_nested:
                 return TypeError(f"{must} a dense tensor here, but got a nested one")
     return None

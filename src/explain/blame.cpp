@@ -43,7 +43,10 @@ Origins Observer::origins_in(const at::Tensor& tensor, const Summary& values, in
   const std::string key = trace_.events[reader].key + "/" + c10::str(tensor.sizes());
   if (entry.is_new) return entry.origins = {add_origin({Origin::kMade, key, entry.writer})};
   const std::string* name = name_of(tensor);
-  const bool is_reshaped = tensor.is_view() && tensor._base().numel() == tensor.numel();
+  // The user knows it by the shape that it had before any flattening, and after any squeeze.
+  const bool is_reshaped = tensor.is_view() && tensor._base().numel() == tensor.numel() &&
+                           (tensor.dim() >= tensor._base().dim() ||
+                            at::Tensor(tensor._base()).squeeze().sizes() != tensor.sizes());
   return entry.origins = {add_origin({name != nullptr ? Origin::kWeight : Origin::kInput, key,
                                       reader, values.has_only_neg_inf(),
                                       is_reshaped ? at::Tensor(tensor._base()) : tensor,

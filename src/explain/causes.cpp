@@ -73,9 +73,9 @@ Cause overflow(const Evidence& call, bool is_backward, std::optional<double> pea
                                     *peak, dtype_name(dtype), largest)
                       : fmt::format("overflow or underflow in {} on the way to a result of {:.3g}",
                                     dtype_name(dtype), *peak);
+  if (dtype != at::kHalf) return {what, too_large};
   if (*peak > math::kLargest<float>)
     return {what + "; neither bfloat16 nor float32 would have held it", too_large};
-  if (dtype != at::kHalf) return {what, too_large};
   return {what + "; bfloat16 or float32 would have held it",
           fmt::format("{}run this module in bfloat16 or float32",
                       is_backward ? "lower the loss scale, or " : "")};
@@ -134,6 +134,13 @@ Cause plain_cause(const Evidence& call, bool is_backward, const Evidence* forwar
   const std::vector<double> at = operands(call, call.result);
   if (auto cause = singularity(name, at[0], at[1], false)) return *cause;
   if (given.has_inf() && !peak) {
+    if (name == "sub" && !is_backward) {
+      return {
+          "inf - inf, from a -inf that was meant as a mask: in padded log-probs, or in a row of "
+          "logits with no allowed choice",
+          "leave each row of logits one choice. Replace padding with `where` before this "
+          "operation, or pass the mask to rlguard's call for this formula"};
+    }
     return {is_product(name) ? "0 x inf: a product with a mask does not remove an infinity"
                              : "inf - inf, or 0 x inf, from a -inf that was meant as a mask",
             "replace the masked values with `where` before this operation, or pass the mask to "

@@ -37,7 +37,11 @@ bool Explainer::end_failed_run(const std::string& error) {
   if (!observer_) return false;
   Trace trace = observer_->finish_early();
   if (trace.suspects.empty()) return false;
-  if (runs_.empty()) error_ = error.substr(0, error.find('\n'));
+  constexpr size_t kQuoted = 100;
+  if (runs_.empty()) {
+    error_ = error.substr(0, error.find('\n'));
+    if (error_.size() > kQuoted) error_ = error_.substr(0, error_.rfind(' ', kQuoted)) + " ...";
+  }
   conclude(std::move(trace));
   return true;
 }

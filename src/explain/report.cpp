@@ -105,14 +105,36 @@ Cause bad_weight(const Origin& origin, const Model& model) {
           "keeps bad gradients from them"};
 }
 
-Cause bad_input(const at::Tensor& tensor) {
-  return {tensor.defined()
-              ? fmt::format("an input of shape {} held {} before the step, first at {}",
-                            c10::str(tensor.sizes()), describe_bad(Summary::of(tensor)),
-                            first_bad_place(tensor))
-              : "an input held bad values before the step",
-          "repair the data at its source, or leave those values out: rlguard's losses skip them, "
-          "but one that enters a model must be replaced first"};
+/// `result` is that of the first operator to read it.
+Cause bad_input(const at::Tensor& tensor, const at::Tensor& result) {
+  const char* cure =
+      "repair the data at its source, or leave those values out: rlguard's losses skip them, but "
+      "one that enters a model must be replaced first";
+  if (!tensor.defined()) return {"an input held bad values before the step", cure};
+  const Summary values = Summary::of(tensor);
+  std::string what =
+      fmt::format("an input of shape {} held {} before the step, first at {}",
+                  c10::str(tensor.sizes()), describe_bad(values), first_bad_place(tensor));
+  if (result.defined() && result.dim() > 0 && Summary::of(result).bad() < values.bad()) {
+    what += fmt::format(". The operator passed on only {}, first at {} of its result",
+                        describe_bad(Summary::of(result)), first_bad_place(result));
+  }
+  if (!tensor.requires_grad() || !tensor.is_leaf()) return {what, cure};
+  return {what, c10::str("it requires a gradient, so it may be a weight of another network: pass "
+                         "all of them in an nn.ModuleList to have it named. If it is data, ",
+                         cure)};
+}
+
+/// What a call has made, without the -inf of the masks that it only passed on.
+at::Tensor own_result(const Evidence& call) {
+  at::Tensor result = without_given_nan(call).result;
+  const auto has_mask = [](const c10::IValue& x) {
+    return x.isTensor() && is_readable(x.toTensor()) && x.toTensor().isneginf().any().item<bool>();
+  };
+  if (!result.defined() || !Summary::of(result).has_nan() ||
+      std::ranges::none_of(call.arguments, has_mask))
+    return result;
+  return result.masked_fill(result.isneginf(), 0);
 }
 
 }  // namespace
@@ -139,8 +161,7 @@ Explanation report(const Origin& origin, const Trace& trace, const Trace& examin
     }
     if (origin.kind != Origin::kWeight &&
         !(event.is_backward && is_shaped_like_a_weight(result, model)))
-      told.rows =
-          bad_rows(origin.kind == Origin::kMade ? without_given_nan(*call).result : result, *call);
+      told.rows = bad_rows(origin.kind == Origin::kMade ? own_result(*call) : result, *call);
   }
 
   Cause cause{"a kernel outside PyTorch's operators wrote a bad value into this result",
@@ -151,7 +172,7 @@ Explanation report(const Origin& origin, const Trace& trace, const Trace& examin
     cause = bad_weight(origin, model);
   } else if (origin.kind == Origin::kInput) {
     told.kind = "input";
-    cause = bad_input(origin.tensor.defined() ? origin.tensor : result);
+    cause = bad_input(origin.tensor.defined() ? origin.tensor : result, result);
   } else if (origin.kind == Origin::kConstant) {
     cause =
         origin.may_be_mask
@@ -163,7 +184,9 @@ Explanation report(const Origin& origin, const Trace& trace, const Trace& examin
     cause = cause_of(without_given_nan(*call), event.is_backward, forward);
   }
   if (trace.loss_is_finite && told.kind != "backward")
-    cause.what += ". The loss leaves that out, but in the backward pass 0 x NaN spoils a gradient";
+    cause.what +=
+        ". A mask or a saturating function hides that from the loss, but in the backward pass 0 x "
+        "NaN spoils a gradient";
   told.cause = cause.what;
   told.cure = cause.cure;
   return told;
@@ -188,8 +211,9 @@ namespace rlguard {
 std::string Explanation::str() const {
   if (kind == "clean" && !cause.empty()) return kind + ": " + cause;
   if (kind == "clean") {
-    return "clean: the loss and all gradients are finite, and a second run agreed. If this very "
-           "step failed before, suspect the hardware";
+    return "clean: the loss and all gradients are finite, and a second run agreed. If a guard "
+           "skipped this step for a large but finite gradient, look for an outlier in the batch. "
+           "If this very step was not finite before, suspect the hardware";
   }
   std::string text = kind + ": " + cause;
   const auto add = [&](const char* label, const std::string& value) {

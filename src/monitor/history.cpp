@@ -15,6 +15,8 @@ namespace {
 constexpr int64_t kExcusedOverflows = 16;
 /// Until a first reward comes, gradients may be mere rounding, or a small bonus's.
 constexpr double kNegligiblePeak = 1e-3;
+/// About the most that rewards of order 1 give.
+constexpr double kOrdinaryPeak = 10;
 
 /// More than one element lies well beyond the usual peak, or the only one does.
 at::Tensor has_grown(const Readings& now, const at::Tensor& usual) {
@@ -60,9 +62,19 @@ at::Tensor History::first_real(const Readings& now, const at::Tensor& sites) con
       usual.gt(0).logical_and(usual.lt(kNegligiblePeak)).logical_and(now.peak.gt(0));
   const at::Tensor grown = negligible.logical_and(has_grown(now, usual));
   // A reward reaches most tensors, and a flip one.
-  return negligible.logical_and(grown.sum().mul(2).ge(negligible.sum()))
-      .logical_and(now.peak.gt(usual.mul(8)))
-      .logical_and(now.peak.le(kHugePeak));
+  const at::Tensor from_nothing = negligible.logical_and(grown.sum().mul(2).ge(negligible.sum()))
+                                      .logical_and(now.peak.gt(usual.mul(8)))
+                                      .logical_and(now.peak.le(kHugePeak));
+  // An entropy bonus alone may give more than that, so there the evidence must be stronger.
+  const at::Tensor known = seen_.index_select(0, sites).ge(warmup_).logical_and(now.peak.gt(0));
+  const auto count_sites = [&](const at::Tensor& chosen) {
+    return largest_by_site(chosen.unsqueeze(1).to(usual.scalar_type()), sites).sum();
+  };
+  const at::Tensor risen = count_sites(known.logical_and(has_grown(now, usual.mul(2))));
+  const at::Tensor together = risen.ge(2).logical_and(risen.mul(2).ge(count_sites(known)));
+  return from_nothing.logical_or(known.logical_and(together)
+                                     .logical_and(now.peak.gt(usual.mul(2)))
+                                     .logical_and(now.peak.le(kOrdinaryPeak)));
 }
 
 at::Tensor History::largest_by_site(const at::Tensor& rows, const at::Tensor& sites) const {

@@ -30,7 +30,7 @@ class History {
   void fit(int64_t count, at::Device device);
 
   /// Bool: the gradients that are the first real ones of their tensors, whose earlier ones were
-  /// negligible. `sites` says which tensor each belongs to.
+  /// far smaller. `sites` says which tensor each belongs to.
   at::Tensor first_real(const Readings& now, const at::Tensor& sites) const;
 
   /// Zeros for each repeat that is no larger and no more misshapen than an earlier sighting.

@@ -95,8 +95,9 @@ std::string describe_verdict(const at::Tensor& record, bool in_full) {
   }
   if (reading[kSequel] == kStop) {
     return text +
-           "; such faults have come at every step, so the run cannot go on. Run `python -m rlguard "
-           "check` on that node, and resume from a checkpoint";
+           "; such faults have come at every step, so the run cannot go on. Pass the step to "
+           "`rlguard.explain` to find the cause. If that is not in the data or the model, run "
+           "`python -m rlguard check` on that node";
   }
   return text + (cause.new_baseline
                      ? "; the change has lasted or recurred, so it is the new baseline"

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Categorical
 from torch.utils.checkpoint import checkpoint
 
 import rlguard
@@ -38,6 +39,11 @@ def in_row(x, row=2):
     return (torch.arange(len(x)) == row).view(-1, 1, 1)
 
 
+def with_bans(x):
+    """Some in every row, and nothing else in one."""
+    return x.masked_fill(in_row(x) | torch.eye(6, 8).bool(), -math.inf)
+
+
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize(
     ("function", "kind", "operation", "said"),
@@ -45,7 +51,16 @@ def in_row(x, row=2):
         (lambda x: (x.abs() * ~in_row(x)).log(), "forward", "log", "log of 0"),
         (lambda x: (x.abs() - 99 * in_row(x)).sqrt(), "forward", "sqrt", "negative number"),
         (lambda x: x * ~in_row(x) / ~in_row(x), "forward", "div", "0/0"),
-        (lambda x: (x + 100 * in_row(x)).exp(), "forward", "exp", "neither bfloat16 nor float32"),
+        (lambda x: (x + 100 * in_row(x)).exp(), "forward", "exp", "and float32 ends at"),
+        (
+            lambda x: (x + 100 * in_row(x)).half().exp().float(),
+            *("forward", "exp", "neither bfloat16 nor float32"),
+        ),
+        (lambda x: with_bans(x).log_softmax(-1).exp(), "forward", "_log_softmax", "fully masked"),
+        (
+            lambda x: Categorical(logits=with_bans(x), validate_args=False).probs,
+            *("forward", "sub", "no allowed choice"),
+        ),
         (lambda x: (x + 1e5 * in_row(x)).half().float(), "forward", "_to_copy", "would have held"),
         (
             lambda x: x.masked_fill(in_row(x), -math.inf).softmax(-1),
@@ -161,9 +176,9 @@ def test_a_row_that_the_loss_skips_still_spoils_the_gradient():
 @pytest.mark.parametrize(
     "refuse",
     [
-        lambda y: torch.distributions.Categorical(logits=y).entropy(),
-        lambda y: torch.distributions.Normal(y, 1).entropy(),
-        lambda y: torch.distributions.Normal(0, 1).log_prob(y),
+        lambda y: Categorical(logits=y, validate_args=True).entropy(),
+        lambda y: torch.distributions.Normal(y, 1, validate_args=True).entropy(),
+        lambda y: torch.distributions.Normal(0, 1, validate_args=True).log_prob(y),
         lambda y: nn.functional.binary_cross_entropy(y.sigmoid(), torch.ones_like(y)),
     ],
 )
@@ -395,3 +410,29 @@ def test_a_folder_with_no_readable_step_is_refused(damaged, tmp_path, capsys):
     with pytest.raises(SystemExit):
         main(["explain", str(tmp_path)])
     assert "saved step" in capsys.readouterr().err
+
+
+def test_an_input_is_described_as_its_user_knows_it():
+    model, x, old = network(), torch.randn(8, 5), torch.zeros(3, 1)[:, 0]
+    x[0, 0] = x[6, 1] = old[2] = math.nan
+    report = rlguard.explain(lambda: model(x[torch.tensor([5, 6, 7])]).mean(), model)
+    assert "passed on only 1 nan, first at [1, 1] of its result" in report.cause
+    report = rlguard.explain(
+        lambda: rlguard.aggregate(model(x[1:4])[:, 0] * old, on_nonfinite="propagate"), model
+    )
+    assert "of shape [3] held 1 nan before the step, first at [2]" in report.cause
+
+
+def test_a_weight_of_a_network_that_was_not_passed_is_not_taken_for_data():
+    model, critic = network(), nn.Linear(3, 1)
+    critic.weight.data[0, 1] = math.nan
+    report = rlguard.explain(lambda: critic(model(torch.ones(2, 5))).mean(), model)
+    assert "may be a weight of another network" in report.cure
+
+
+def test_a_step_that_reuses_a_spent_graph_is_told_to_run_it_again():
+    model = network()
+    outputs = model(torch.ones(2, 5))
+    outputs.mean().backward()
+    with pytest.raises(ValueError, match="step must run the forward pass itself"):
+        rlguard.explain(outputs.mean, model)

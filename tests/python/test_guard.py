@@ -122,6 +122,27 @@ def test_a_gradient_that_goes_bad_after_backward_is_caught(planted, clips):
     assert_same(loop.state(), before)
 
 
+@pytest.mark.parametrize("bonus", [1e-3, 1e-2, 1e-1])
+@pytest.mark.parametrize("hidden", [False, True])
+def test_rare_rewards_beside_an_entropy_bonus_cost_no_step(bonus, hidden):
+    model = (
+        nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 10))
+        if hidden
+        else nn.Linear(4, 10)
+    )
+    optimizer = torch.optim.Adam(model.parameters())
+    guard = rlguard.guard(model, optimizer)
+    for step in range(300):
+        policy = torch.distributions.Categorical(logits=model(torch.randn(8, 4)))
+        reward = step >= 100 and step % 20 == 0
+        optimizer.zero_grad()
+        (
+            -policy.log_prob(policy.sample())[0] * reward / 8 - bonus * policy.entropy().mean()
+        ).backward()
+        optimizer.step()
+    assert guard.metrics()["rlguard/total_skipped_steps"] == 0
+
+
 def test_a_gradient_that_was_thrown_away_costs_no_step():
     loop = Loop()
     loop.loss(math.nan).backward()
@@ -357,7 +378,7 @@ def test_sparse_gradients():
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"model": [torch.ones(1)]}, TypeError, "model must be a module, but got list"),
+        ({"model": [torch.ones(1)]}, TypeError, "or several in an nn.ModuleList, but got list"),
         ({"optimizer": None}, TypeError, "optimizer must be a torch.optim.Optimizer"),
         ({"patience": 0}, ValueError, "patience must be at least 1"),
         ({"group": "all"}, TypeError, "group must be a ProcessGroup"),

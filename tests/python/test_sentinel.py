@@ -142,10 +142,20 @@ def test_a_lasting_change_of_scale_becomes_the_baseline(rule):
 
 def test_real_gradients_that_recur_among_tiny_ones_become_the_baseline():
     run = Run(steps=0)
-    assert all(run.step(scale=1e-2).ok for _ in range(40))
-    verdicts = [run.step(scale=1e-2 if step % 5 else 1) for step in range(100)]
+    assert all(run.step().ok for _ in range(40))
+    verdicts = [run.step(scale=1 if step % 5 else 100) for step in range(100)]
     assert [step for step, v in enumerate(verdicts) if not v.ok] == list(range(0, 40, 5))
     assert verdicts[35].cause.new_baseline
+    assert not run.step(100, spike=5000).ok
+
+
+def test_a_rise_to_an_ordinary_size_passes_only_if_it_is_shared():
+    run = Run(steps=0)
+    assert all(run.step(1e-2).ok for _ in range(40))
+    run.draw(1e-2)
+    run.model.weight.grad *= 100
+    assert not run.sentinel.check().ok
+    assert all(run.step(1e-2 if step % 5 else 1).ok for step in range(100))
     assert not run.step(spike=50).ok
 
 
@@ -334,8 +344,9 @@ def test_a_first_step_that_is_skipped_leaves_no_momentum():
 
 def test_the_window_forgets_a_scale_that_has_gone():
     run = Run(window=64)
+    assert run.step(7).ok
     assert all(run.step(1e-2).ok for _ in range(64))
-    assert run.step().cause.test == "peak"
+    assert run.step(7).cause.test == "peak"
 
 
 def test_npu_peak_follows_its_published_rule():
