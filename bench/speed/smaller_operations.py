@@ -108,7 +108,7 @@ SCREEN = _eager(
     "screen",
     lambda data: (*data.log_probs(), data.mask()),
     lambda x, y, mask: rlguard.screen([x, y], mask).valid[0].float(),
-    lambda x, y, mask: (x.isfinite() & y.isfinite() & mask)[0].float(),
+    lambda x, y, mask: (x.isfinite() & y.isfinite() & mask.bool())[0].float(),
 )
 RUNNING_STATS = _eager(
     "RunningStats update + normalize",

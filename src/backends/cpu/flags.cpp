@@ -2,9 +2,26 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 
 namespace rlguard::kernels {
 namespace {
+
+/// Nearly every mask is, and integer comparisons vectorise with no more than SSE2.
+template <class Stored>
+bool are_zeros_and_ones(const Stored* values, int64_t count) {
+  using Bits = std::conditional_t<sizeof(Stored) == 4, uint32_t, uint16_t>;
+  constexpr Bits kOne = sizeof(Stored) == 4                   ? 0x3f800000
+                        : std::is_same_v<Stored, Float16Bits> ? 0x3c00
+                                                              : 0x3f80;
+  Bits others = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    Bits bits;
+    std::memcpy(&bits, values + i, sizeof bits);
+    others |= bits == kOne ? 0 : bits;
+  }
+  return others == 0;
+}
 
 /// Without a branch, so that the compiler vectorises it.
 template <class Stored>
@@ -14,6 +31,9 @@ bool are_all_flags(const Stored* values, int64_t count) {
     for (int64_t i = 0; i < count; ++i) bits |= values[i];
     return is_flag(bits);
   } else {
+    if constexpr (sizeof(Stored) <= 4) {
+      if (are_zeros_and_ones(values, count)) return true;
+    }
     int all = 1;
     for (int64_t i = 0; i < count; ++i) all &= is_flag(values[i]) ? 1 : 0;
     return all != 0;
