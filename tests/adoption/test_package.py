@@ -73,7 +73,8 @@ def test_an_install_from_git_says_what_it_lacks(
     path = clean_python()
     environment = Path(path.split(":")[0]).parent
     command = f"{installer} install --no-deps git+file://{repository}"
-    output = shell(command, tmp_path, False, PATH=path, VIRTUAL_ENV=environment, **NO_SOURCES)
+    variables = {"PATH": path, "VIRTUAL_ENV": environment, "UV_NO_WRAP": 1, **NO_SOURCES}
+    output = shell(command, tmp_path, False, **variables)
     assert f"rlguard: torch {MINOR} in {environment}" in output
     assert "apt-get install libhwy-dev" in " ".join(output.split())
 
