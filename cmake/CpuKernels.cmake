@@ -14,12 +14,22 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set(rlguard_native_target avx2)
   endif()
 endif()
+list(TRANSFORM rlguard_native_target PREPEND -DRLGUARD_BASELINE=RLGUARD_HWY_
+     OUTPUT_VARIABLE rlguard_native_as_baseline)
 set(RLGUARD_CPU_TARGETS "${rlguard_cpu_targets}" CACHE STRING
     "Instruction sets to build beside the compiler's baseline: any of sse4, avx2, avx512; or native")
 string(REPLACE native "${rlguard_native_target}" chosen "${RLGUARD_CPU_TARGETS}")
 if(NOT chosen MATCHES "^((sse4|avx2|avx512);?)*$")
   message(FATAL_ERROR "rlguard: RLGUARD_CPU_TARGETS must be any of sse4, avx2 and avx512, or native, "
                       "but got '${chosen}'.")
+endif()
+option(RLGUARD_THIS_CPU_ONLY "Build only this machine's widest instruction set, with no baseline" OFF)
+if(RLGUARD_THIS_CPU_ONLY AND RLGUARD_INSTALL)
+  message(FATAL_ERROR "rlguard: a build with RLGUARD_THIS_CPU_ONLY would crash an older processor, so it "
+                      "cannot be installed. Pass -DRLGUARD_INSTALL=OFF, or use RLGUARD_CPU_TARGETS=native.")
+elseif(RLGUARD_THIS_CPU_ONLY)
+  set(chosen "")
+  set(rlguard_cpu_flags ${rlguard_cpu_flags} ${rlguard_native_as_baseline} CACHE INTERNAL "")
 endif()
 set(rlguard_built_cpu_targets "${chosen}" CACHE INTERNAL "")
 

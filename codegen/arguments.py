@@ -140,9 +140,13 @@ def number(name: str, default: object, accepts: Range | None = None, doc: str = 
     return plain(name, schema, "double", "float", default, checked=checked, doc=doc)
 
 
-def bound(name: str, default: float | None, accepts: Range, doc: str = "") -> Argument:
-    """None means no bound, which a kernel sees as infinity."""
+def bound(
+    name: str, default: float | None, accepts: Range, doc: str = "", *, needs: str = ""
+) -> Argument:
+    """A kernel sees infinity for None, and also if the tensor that it `needs` is left out."""
     checked = f'number("{name}", {name}, {accepts}).value_or(math::kInfinity)'
+    if needs:
+        checked += f"; if (!{needs} || !{needs}->defined()) this->{name} = math::kInfinity"
     return plain(
         name, "float?", "double", "float", default, member="double", checked=checked, doc=doc
     )

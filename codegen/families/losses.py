@@ -143,7 +143,7 @@ OPERATORS = [
             tensor("old_values", like="values", or_else="values"),
             tensor("returns", "Numeric", like="values"),
         ],
-        [bound("clip", 0.5, NON_NEGATIVE)],
+        [bound("clip", 0.5, NON_NEGATIVE, needs="old_values")],
         struct="ValueLossOptions",
         last_options=[bound("huber", None, BETA, "Beyond this error, the loss grows linearly.")],
         metrics=["vf_clipfrac"],

@@ -66,7 +66,7 @@ def call(op: Any, *args: Any) -> Any:
     if torch.compiler.is_compiling():
         return op(*args)
     try:
-        return op(*args)
+        return op._op(*args)  # All that calling `op` does, less a Python frame.
     except RuntimeError:
         if wrong_type := _find_type_error(op, args):
             raise wrong_type from None

@@ -43,11 +43,12 @@ const char* flags_rule(int argument) {
   }
 }
 
-void refuse_non_flags(std::string_view operation, const at::Tensor& flags, int argument) {
+void refuse_non_flags(std::string_view operation, const at::Tensor& flags, int argument,
+                      uint8_t* as_bool) {
   const at::Tensor own = own_elements(flags).cpu();
   TorchServices services(at::kCPU);
   if (kernels::are_flags({const_cast<void*>(own.const_data_ptr()), own.numel(), dtype_of(own)},
-                         services))
+                         services, as_bool))
     return;
   const std::string came =
       argument == Culprit::kTimeLimit

@@ -63,15 +63,30 @@ inline at::Tensor per_row_or_pool(const Job& job, at::ScalarType dtype) {
   return job.pooled ? new_tensor(job.data(), {}, dtype) : per_row(job, dtype);
 }
 
+/// A tensor on the same storage, whose shape is yet to be set.
+inline at::Tensor alias_of(const at::Tensor& x) {
+  return at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(x.storage()),
+                                                  x.key_set(), x.dtype());
+}
+
 /// `stacked[k]`, without the dispatcher's cost.
 inline at::Tensor row_of(const at::Tensor& stacked, int64_t k) {
   if (!stacked.is_cpu() && !stacked.is_cuda()) return stacked[k];
-  at::Tensor row = at::detail::make_tensor<c10::TensorImpl>(
-      c10::TensorImpl::VIEW, c10::Storage(stacked.storage()), stacked.key_set(), stacked.dtype());
+  at::Tensor row = alias_of(stacked);
   row.unsafeGetTensorImpl()->set_sizes_and_strides(
       stacked.sizes().slice(1), stacked.strides().slice(1),
       stacked.storage_offset() + k * stacked.stride(0));
   return row;
+}
+
+/// The same for `x.reshape(sizes)`. The sizes must be right, and none -1.
+inline at::Tensor reshaped(const at::Tensor& x, at::IntArrayRef sizes) {
+  if (x.sizes() == sizes) return x;
+  if ((!x.is_cpu() && !x.is_cuda()) || !x.is_contiguous()) return x.reshape(sizes);
+  at::Tensor view = alias_of(x);
+  view.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  view.unsafeGetTensorImpl()->set_storage_offset(x.storage_offset());
+  return view;
 }
 
 /// Gives the job `count` more row outputs, each a tensor of its own.

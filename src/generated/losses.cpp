@@ -102,6 +102,7 @@ void ValueLossCall::read(const at::Tensor& values, const std::optional<at::Tenso
   this->returns = shaped_like(tensor("returns", Kinds::kNumeric, returns), this->values);
   this->clip =
       number("clip", clip, {0, math::kInfinity, false, "at least 0"}).value_or(math::kInfinity);
+  if (!old_values || !old_values->defined()) this->clip = math::kInfinity;
   this->huber = number("huber", huber, {1e-06, 1000000.0, false, "from 1e-06 to 1e+06"})
                     .value_or(math::kInfinity);
 }

@@ -102,7 +102,7 @@ Tensors forward(const GroupNormalizeCall& call) {
   const at::Tensor value = per_position(scores.tensor, compute_dtype(job));
   const at::Tensor valid = per_position(scores.tensor, at::kBool);
   const auto grouped = [&](const at::Tensor& t) {
-    return t.is_meta() ? t : t.reshape_symint(sizes);
+    return t.is_meta() ? t : reshaped(t, C10_AS_INTARRAYREF_SLOW(sizes));
   };
   job.inputs = {{grouped(scores.tensor), scores.name}};
   job.outputs = {grouped(value)};

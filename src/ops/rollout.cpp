@@ -14,11 +14,11 @@ namespace {
 using Interval = math::CorrectionParams::Interval;
 
 template <class C>
-Job drift_job(const C& call) {
+Job drift_job(const C& call, at::Tensor mask) {
   return packed(call, {.guard = call.guard(),
                        .float64 = has_float64({call.log_probs, call.rollout_log_probs}),
                        .pooled = true,
-                       .mask = call.mask(call.log_probs),
+                       .mask = std::move(mask),
                        .inputs = {call.log_probs, call.rollout_log_probs},
                        .group = call.group()});
 }
@@ -63,7 +63,9 @@ void read_rules(const RolloutCorrectionCall& call, math::CorrectionParams& param
     if (statistic == 0) given = {std::log(given.low), std::log(given.high)};
     Interval& rule = params.rules[found / math::CorrectionParams::kStatistics][statistic];
     rule = {std::max(rule.low, given.low), std::min(rule.high, given.high)};
-    params.rejects = true;
+    (found < math::CorrectionParams::kStatistics ? params.rejects_tokens : params.rejects_rows) =
+        true;
+    params.has_k3_rule |= statistic == 2;
   }
 }
 
@@ -93,7 +95,7 @@ math::CorrectionParams correction_params(const RolloutCorrectionCall& call) {
 }  // namespace
 
 Tensors forward(const RolloutCorrectionCall& call) {
-  Job job = drift_job(call);
+  Job job = drift_job(call, call.narrow_mask(call.log_probs));
   const math::CorrectionParams params = correction_params(call);
   add_row_outputs(job, math::CorrectionMetrics::kRowOutputs);
   Tensors results(job.row_outputs.begin(), job.row_outputs.end());
@@ -111,7 +113,7 @@ Tensors forward(const RolloutCorrectionCall& call) {
 
 Tensors forward(const RolloutMetricsCall& call) {
   constexpr int kFused = math::RolloutMetrics::kRowOutputs;
-  Job job = drift_job(call);
+  Job job = drift_job(call, call.mask(call.log_probs));
   add_row_outputs(job, kFused + 2);
   Tensors values(job.row_outputs.begin(), job.row_outputs.end());
   job.row_outputs.resize(kFused);
@@ -125,7 +127,7 @@ Tensors forward(const RolloutMetricsCall& call) {
   const auto put_share = [&](int k, const at::Tensor& part, const at::Tensor& whole) {
     values[k].copy_(part.minimum(whole)).div_(whole.clamp_min(1));
   };
-  put_share(kFused, health[kernels::kBad], health[kernels::kKept]);
+  put_share(kFused, row_of(health, kernels::kBad), row_of(health, kernels::kKept));
   const at::Tensor rows =
       job.group
           .gather(at::stack({job.row_used.lt(job.row_kept).sum(), job.row_kept.count_nonzero()}))

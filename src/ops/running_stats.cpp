@@ -1,4 +1,6 @@
 // The operators behind RunningStats. The state is three tensors, so C++ and Python share all logic.
+#include <ATen/ops/rsub.h>
+
 #include "generated/running_stats.h"
 #include "ops/running_stats_format.h"
 #include "rlguard/math/formulas/running_stats.h"
@@ -41,8 +43,9 @@ void check_batch(const Call& call, const Input& x, const State& state) {
 /// once nothing can throw.
 at::Tensor absorb(Job job, const State& state, const State& other) {
   const auto flat = [&](const Input& input) {
-    return input.tensor.defined() && !job.pooled ? Input{input.tensor.reshape({-1})}
-                                                 : Input{input.tensor};
+    return input.tensor.defined() && !job.pooled
+               ? Input{reshaped(input.tensor, {input.tensor.numel()})}
+               : Input{input.tensor};
   };
   job.float64 = has_float64(state.mean);
   job.row_inputs = {flat(state.count), flat(state.mean), flat(state.var),
@@ -52,11 +55,12 @@ at::Tensor absorb(Job job, const State& state, const State& other) {
   const at::Tensor used = per_row_or_pool(job, at::kLong);
   (job.pooled ? job.pool_used : job.row_used) = used;
   at::Tensor health = run<math::RunningUpdate>(job);
-  state.mean.tensor.copy_(job.row_outputs[0].view_as(state.mean.tensor));
-  state.var.tensor.copy_(job.row_outputs[1].view_as(state.mean.tensor));
+  state.mean.tensor.copy_(reshaped(job.row_outputs[0], state.mean.tensor.sizes()));
+  state.var.tensor.copy_(reshaped(job.row_outputs[1], state.mean.tensor.sizes()));
   const at::Tensor& count = state.count.tensor;
-  const at::Tensor more = other.count.tensor.defined() ? other.count.tensor : used.view_as(count);
-  count.add_(more.minimum(count.neg().add(INT64_MAX)));  // It stops there.
+  const at::Tensor more =
+      other.count.tensor.defined() ? other.count.tensor : reshaped(used, count.sizes());
+  count.add_(more.minimum(at::rsub(count, INT64_MAX)));  // It stops there.
   return health;
 }
 
@@ -69,7 +73,8 @@ Job normalize_job(const RunningStatsNormalizeCall& call) {
   const Input& x = call.x;
   check_batch(call, x, state);
   const auto aligned = [&](const Input& input) {
-    return Input{input.tensor.expand_symint(x.tensor.sym_sizes())};
+    const at::Tensor& own = input.tensor;
+    return Input{own.dim() == 0 ? own : own.expand_symint(x.tensor.sym_sizes())};
   };
   return {.guard = call.guard(),
           .float64 = has_float64({x, state.mean}),
@@ -108,11 +113,11 @@ Tensors forward(const RunningStatsUpdateCall& call) {
   const auto leading = x.tensor.sizes().slice(0, x.tensor.dim() - state.mean.tensor.dim());
   const at::DimVector sizes{c10::multiply_integers(leading), state.mean.tensor.numel()};
   job.dim = 0;
-  job.inputs[0].tensor = x.tensor.reshape(sizes);
+  job.inputs[0].tensor = reshaped(x.tensor, sizes);
   if (job.mask.defined()) job.mask = job.mask.expand_as(x.tensor).reshape(sizes);
   const at::Tensor health = absorb(job, state, {});
 
-  screened[kernels::kSaturated].copy_(health[kernels::kSaturated]);
+  row_of(screened, kernels::kSaturated).copy_(row_of(health, kernels::kSaturated));
   return {screened};
 }
 

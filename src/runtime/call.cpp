@@ -157,7 +157,7 @@ Input Call::per_token_or_row(Input input, const Input& data) const {
   return input;
 }
 
-at::Tensor Call::mask(const Input& data, bool per_row) const {
+at::Tensor Call::shaped_mask(const Input& data, bool per_row) const {
   const Input mask = tensor("mask", Kinds::kNumeric, mask_, 1);
   if (!mask.tensor.defined()) return {};
   if (!broadcasts_over(mask.tensor, data.tensor, data.tensor.dim() - (per_row ? 1 : 0))) {
@@ -166,8 +166,24 @@ at::Tensor Call::mask(const Input& data, bool per_row) const {
                          : "have the same size, or 1, in each dimension of",
                  data);
   }
-  check_flags(mask.tensor, kernels::Culprit::kMask);
   return mask.tensor;
+}
+
+at::Tensor Call::mask(const Input& data, bool per_row) const {
+  at::Tensor given = shaped_mask(data, per_row);
+  if (given.defined()) check_flags(given, kernels::Culprit::kMask);
+  return given;
+}
+
+at::Tensor Call::narrow_mask(const Input& data) const {
+  const at::Tensor given = shaped_mask(data, false);
+  if (!given.defined() || !reads_without_waiting(given) || given.element_size() < 4 ||
+      !given.is_contiguous() || is_backward())
+    return mask(data);
+  at::Tensor narrow = per_position(given, at::kBool);
+  refuse_non_flags(operation_, given, kernels::Culprit::kMask,
+                   static_cast<uint8_t*>(narrow.mutable_data_ptr()));
+  return narrow;
 }
 
 void Call::check_flags(const at::Tensor& flags, int argument) const {

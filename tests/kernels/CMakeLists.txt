@@ -18,10 +18,7 @@ target_link_options(rlguard_sanitized PRIVATE ${sanitizers})
 
 # The source is the same for every instruction set, and each copy takes minutes to build. So there is
 # one: the widest that this machine runs stands in for the baseline.
-if(rlguard_native_target)
-  set(widest -DRLGUARD_BASELINE=RLGUARD_HWY_${rlguard_native_target})
-endif()
-rlguard_add_cpu_kernels(rlguard_sanitized OPTIONS ${sanitized} ${widest})
+rlguard_add_cpu_kernels(rlguard_sanitized OPTIONS ${sanitized} ${rlguard_native_as_baseline})
 
 # GCC would otherwise keep values in scratch registers across a switch of fibers.
 rlguard_add_part(rlguard_sanitized emulator SOURCES ../emulator/emulator.cpp

@@ -52,6 +52,13 @@ class Exponential {
   V n_, r_, power_, tail_;
 };
 
+/// `normal`, which is e^y from -kNormalExponent on, made right below that too.
+template <class T, class V>
+RLGUARD_INLINE V with_underflow(V y, V normal) {
+  const MaskOf<V> tiny = y < V(-kNormalExponent<T>);
+  return any(tiny) ? select(tiny, exp(y), normal) : normal;
+}
+
 /// e^y - 1 for y <= 0.
 template <class T, class V>
 RLGUARD_INLINE V decay_minus_one(V y) {

@@ -131,6 +131,7 @@ inline constexpr bool kIsUnclamped = requires { requires At::kUnclamped; };
 /// are not screened there: if one is not finite, the formula must come to call `each_rarely`.
 struct Formula {
   static constexpr int kTemps = 0;
+  static constexpr int kCarries = 0;  ///< See Scan.
   static constexpr int kOutputs = 0;
   static constexpr int kRowInputs = 0;
   static constexpr int kRowOutputs = 0;
@@ -141,6 +142,8 @@ struct Formula {
   static constexpr int kBehaviorInput = -1;
   /// What the outputs hold at a bad position that is skipped.
   static constexpr double kSkipped = 0;
+  /// It works in float64 even on float32 data, so the CPU's fast path is built for that type.
+  static constexpr bool kWidens = false;
 
   struct Params {};
   /// What `reduce` gives. It needs a `merge(a, b)`.

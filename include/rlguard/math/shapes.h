@@ -33,8 +33,10 @@ struct TotalReduction : Formula {};
 /// A RowReduction whose `map` runs a recurrence backward along the row.
 ///
 /// `run.recur(k, last, step)` solves x = step(at)(x at the next used position), from `last` beyond
-/// the row's end, and stores each position's next x as temporary k. `step` gives an Affine. Errors
-/// build up along a row, so the CPU and CUDA use float64.
+/// the row's end, and stores each position's next x as temporary k. `step` gives an Affine.
+/// `run.look_ahead(k, last, value)` does that for x = value(at), which may read temporary k.
+/// Every run of a row makes the same calls of the two, at most kCarries. Errors build up along a
+/// row, so the CPU and CUDA use float64.
 struct Scan : RowReduction {};
 
 struct ReadsLogits {};

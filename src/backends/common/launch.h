@@ -10,7 +10,8 @@ namespace rlguard::kernels {
 
 inline constexpr int kMaxRowDims = 4;
 inline constexpr int kMaxInputs = 8;
-inline constexpr int kMaxTemps = 4;
+inline constexpr int kMaxTemps = 5;
+inline constexpr int kMaxCarries = 34;
 inline constexpr int kMaxOutputs = 3;
 inline constexpr int kMaxRowInputs = 7;
 inline constexpr int kMaxSavedPlanFields = 4;

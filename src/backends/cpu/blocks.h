@@ -5,14 +5,16 @@
 
 namespace rlguard::cpu::RLGUARD_TARGET {
 
-/// to[c * to_pitch + r] = from[r * from_pitch + c], in whole squares of four. Where a square
-/// overhangs a row of `to`, the right values are written later. A cache line from `upcoming` on is
-/// fetched with each.
+/// to[c * to_pitch + r] = from[r * from_pitch + c], in squares of four, of which the last overlap
+/// their neighbours. With fewer than four rows or columns they overhang, and the right values are
+/// written later. A cache line from `upcoming` on is fetched with each.
 HWY_INLINE void transpose(const float* from, int64_t from_pitch, int rows, int columns, float* to,
                           int64_t to_pitch, uintptr_t upcoming) {
-  for (int r = (rows - 1) & -4; r >= 0; r -= 4) {
-    for (int c = 0; c < columns; c += 4) {
+  const int last_row = std::max(rows - 4, 0), last_column = std::max(columns - 4, 0);
+  for (int first_row = 0; first_row < rows; first_row += 4) {
+    for (int first_column = 0; first_column < columns; first_column += 4) {
       fetch(std::exchange(upcoming, upcoming + kCacheLine));
+      const int r = std::min(first_row, last_row), c = std::min(first_column, last_column);
       const float* in = from + r * from_pitch + c;
       float* out = to + c * to_pitch + r;
 #if HWY_TARGET == HWY_SCALAR
@@ -48,11 +50,19 @@ class ShortRows {
         size_(block.lines * block.count) {}
 
   HWY_INLINE void read_into(float* buffer) {
+    if (is_direct()) {
+      return transpose(static_cast<const float*>(all_.data), block_.lines, block_.count,
+                       block_.lines, buffer, block_.pitch, next_block());
+    }
     read(all_, size_, values_);
     spread(buffer);
   }
 
   HWY_INLINE void write_from(const float* buffer) {
+    if (is_direct()) {
+      return transpose(buffer, block_.pitch, block_.lines, block_.count,
+                       static_cast<float*>(all_.data), block_.lines, next_block());
+    }
     collect(buffer);
     write(all_, size_, values_);
   }
@@ -74,13 +84,19 @@ class ShortRows {
  private:
   static constexpr int kSize = kTileCapacity + 4;
 
+  /// No square then overhangs the tensor.
+  HWY_INLINE bool is_direct() const {
+    return all_.dtype == DType::kFloat32 && std::min(block_.lines, block_.count) >= 4;
+  }
+
   HWY_INLINE void spread(float* lines) {
     std::fill(values_ + size_, values_ + int64_t{block_.lines} * block_.pitch + 4, 0.0F);
     transpose(values_, block_.lines, block_.pitch, block_.lines, lines, block_.pitch, next_block());
   }
 
   HWY_INLINE void collect(const float* lines) {
-    transpose(lines, block_.pitch, block_.lines, block_.count, values_, block_.lines, next_block());
+    transpose(lines, block_.pitch, block_.lines, (block_.count + 3) & -4, values_, block_.lines,
+              next_block());
   }
 
   HWY_INLINE uintptr_t next_block() const {

@@ -18,10 +18,16 @@ void diagnose(const Tile<T>& tile, const Routines<T>& formula, uint8_t* HWY_REST
     const T* values = tile.inputs[k];
     const int index_mask = tile.index_masks[k];
     const math::Domain domain = formula.domains[k];
-    const V stand_in(k == formula.behavior_input ? tile.stand_in : math::kNan);
-    for (int i = 0; domain == math::Domain::kFinite && i < count; i += kLanes<T>) {
-      const V x = math::without_stand_in(V::load(values + (i & index_mask)), stand_in);
-      select(math::is_finite(x), V::load(firsts + i), x).store(firsts + i);
+    const auto note = [&](auto screened) HWY_ATTR {
+      for (int i = 0; i < count; i += kLanes<T>) {
+        const V x = screened(V::load(values + (i & index_mask)));
+        select(math::is_finite(x), V::load(firsts + i), x).store(firsts + i);
+      }
+    };
+    if (domain == math::Domain::kFinite && k == formula.behavior_input) {
+      note([&](V x) HWY_ATTR { return math::without_stand_in(x, V(tile.stand_in)); });
+    } else if (domain == math::Domain::kFinite && (index_mask == -1 || !std::isfinite(*values))) {
+      note([](V x) HWY_ATTR { return x; });
     }
     for (int i = 0; domain > math::Domain::kFinite && i < count; i += kLanes<T>) {
       const V x = V::load(values + (i & index_mask));

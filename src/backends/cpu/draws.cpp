@@ -1,4 +1,4 @@
-// Sampling on the CPU: a thread copies a whole row, and draws from the copy.
+// Sampling on the CPU: a thread draws from a whole row, in the compute type.
 #include "backends/common/draws.h"
 
 #include <memory>
@@ -26,26 +26,22 @@ void draw_rows(const Toolkit<T>& toolkit, const Launch& launch, int64_t begin, i
       draw.write_planned();
       continue;
     }
-    toolkit.read({line_at(logits, index.offset(logits.strides), logits.strides.step), count},
-                 row.logits);
-    const Drawn drawn = toolkit.draw(params, draw.plan(), draw.uniform(), row, scratch);
-    draw.write_drawn(drawn.token, row.logits[drawn.token], drawn.total,
-                     static_cast<T>(drawn.floor));
+    const Line line = line_at(logits, index.offset(logits.strides), logits.strides.step);
+    const bool is_direct = line.dtype == kernels::kDTypeOf<T> && line.step == 1;
+    if (!is_direct) toolkit.read({line, count}, row.logits);
+    const T* values = is_direct ? static_cast<const T*>(line.data) : row.logits;
+    const Drawn drawn = toolkit.draw(params, draw.plan(), draw.uniform(), values, row, scratch);
+    draw.write_drawn(drawn.token, values[drawn.token], drawn.total, static_cast<T>(drawn.floor));
   }
 }
 
 }  // namespace
 
 void draw(const Target& target, const Launch& launch, kernels::Services& services) {
-  run(target, launch, services);
-  const auto some_rows = [&](int64_t begin, int64_t end) {
+  run(target, launch, services, [&](int64_t begin, int64_t end) {
     launch.float64 ? draw_rows(target.float64, launch, begin, end)
                    : draw_rows(target.float32, launch, begin, end);
-  };
-  constexpr int64_t kWorthThreads = 8192;
-  const int64_t rows = launch.geometry.rows;
-  rows > 1 && rows* launch.geometry.length >= kWorthThreads ? services.parallel_for(rows, some_rows)
-                                                            : some_rows(0, rows);
+  });
 }
 
 }  // namespace rlguard::cpu

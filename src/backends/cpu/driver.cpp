@@ -186,8 +186,13 @@ class Driver {
     }
   }
 
-  void run() {
-    schedule_.chunks() == 1 && !launch_.joins_rows() ? run_whole_rows() : run_split_rows();
+  void run(const RowsDone& done) {
+    if (schedule_.chunks() == 1 && !launch_.joins_rows()) {
+      run_whole_rows(done);
+    } else {
+      run_split_rows();
+      if (done) services_.parallel_for(launch_.geometry.rows, done);
+    }
     if (launch_.pooled) finish_pool();
     if (launch_.health != nullptr) kernels::write_health(launch_, tally_);
   }
@@ -255,13 +260,14 @@ class Driver {
 
   Pass second_pass() const { return work_.passes.maps_late ? Pass::kLate : Pass::kRemap; }
 
-  void run_whole_rows() {
+  void run_whole_rows(const RowsDone& done) {
     share_out(schedule_.panels(), [&](Worker<T>& worker, int64_t panel) {
       const Rows rows = schedule_.panel(panel);
       worker.reduce(rows, 0);
       if (work_.passes.settles && settle(worker, rows, panel)) {
         worker.map(second_pass(), rows, 0, worker.panel().map_args);
       }
+      if (done) done(rows.first, rows.first + rows.count);
     });
   }
 
@@ -341,11 +347,12 @@ class Driver {
 
 }  // namespace
 
-void run(const Target& target, const Launch& launch, kernels::Services& services) {
+void run(const Target& target, const Launch& launch, kernels::Services& services,
+         const RowsDone& done) {
   if (launch.float64) {
-    Driver<double>(target, target.float64, launch, services).run();
+    Driver<double>(target, target.float64, launch, services).run(done);
   } else {
-    Driver<float>(target, target.float32, launch, services).run();
+    Driver<float>(target, target.float32, launch, services).run(done);
   }
 }
 

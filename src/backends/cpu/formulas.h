@@ -35,6 +35,7 @@ constexpr Routines<T> routines_of() {
   static_assert(math::kFieldsOf<typename S::RowRecord, Wide> <= kMaxRecordFields);
   static_assert(math::kFieldsOf<typename S::PoolRecord, Wide> <= kMaxRecordFields);
   static_assert(math::kFieldsOf<math::PlanOf<F, Wide>, Wide> <= kMaxPlanFields);
+  static_assert(F::kTemps <= kernels::kMaxTemps && F::kCarries <= kernels::kMaxCarries);
   for (int k = 0; k < F::kInputs; ++k) routines.domains[k] = F::domain(k);
   return routines;
 }

@@ -20,20 +20,19 @@ HWY_INLINE Lanes<T> lanes_ahead(Lanes<T> x, int reach, Lanes<T> beyond) {
   return select(Lanes<T>::iota() < Lanes<T>(kLanes<T> - reach), from_lanes(x, reach, 1), beyond);
 }
 
-/// Gives each lane's next x, and moves `x` from past the vector to its start. Across rows, each
-/// lane is a recurrence of its own.
+/// Gives each lane's x, and moves `x` from past the vector to its start. Across rows, each lane is
+/// a recurrence of its own.
 template <class T, class V = Lanes<T>>
 HWY_INLINE V step_back(math::Affine<Lanes<T>> map, Lanes<T>& x, bool across) {
-  if (across) return std::exchange(x, map(x));
-  if (any(!(map.gain == V(0)))) {
-    // By doubling, each lane's map comes to reach the end of the vector.
-    math::repeat<std::countr_zero(unsigned{kLanes<T>})>([&](int round) HWY_ATTR {
-      map = map.after(
-          {lanes_ahead(map.offset, 1 << round, V(0)), lanes_ahead(map.gain, 1 << round, V(1))});
-    });
-  }
-  const V own = map(x);
-  return lanes_ahead(own, 1, std::exchange(x, from_lanes(own, 0, 0)));
+  if (across) return x = map(x);
+  // By doubling, each lane's map comes to reach the end of the vector.
+  math::repeat<std::countr_zero(unsigned{kLanes<T>})>([&](int round) RLGUARD_ALWAYS HWY_ATTR {
+    map = map.after(
+        {lanes_ahead(map.offset, 1 << round, V(0)), lanes_ahead(map.gain, 1 << round, V(1))});
+  });
+  // The next vector then waits for one multiply-add, and for no shuffle.
+  const math::Affine<V> whole{from_lanes(map.offset, 0, 0), from_lanes(map.gain, 0, 0)};
+  return map(std::exchange(x, whole(x)));
 }
 
 }  // namespace rlguard::cpu::RLGUARD_TARGET

@@ -178,9 +178,11 @@ struct Steps {
   HWY_INLINE static int try_fast_path(const Launch& launch, Tile<T>& tile,
                                       const MapArgs<T>& map_args, int origin, int first_step,
                                       int steps, T (*fields)[kLanes<T>]) {
-    // Across rows, a split would let one row change how its neighbours round.
-    const int fewest =
-        tile.across ? steps : std::min(kFewestFastSteps, tile.untrimmed_steps - first_step);
+    // Across rows, a split would let one row change how its neighbours round. A scan would need the
+    // rest first.
+    const int fewest = tile.across || math::IsScan<F>
+                           ? steps
+                           : std::min(kFewestFastSteps, tile.untrimmed_steps - first_step);
     steps = kept_steps(tile, origin, first_step, steps);
     if (steps < fewest) return 0;
     if (!tile.saw_bad && attempt<true>(launch, tile, map_args, origin, first_step, steps, fields))
@@ -190,33 +192,42 @@ struct Steps {
     return attempt<true>(launch, tile, map_args, origin, first_step, good, fields) ? good : 0;
   }
 
+  /// Only the usual type on a recent CPU is worth a second copy of the formula.
+  static constexpr bool kHasFastPath =
+      std::is_same_v<T, std::conditional_t<F::kWidens, double, float>> &&
+      (!HWY_ARCH_X86 || sizeof(Lanes<T>) >= 32);
+
+  HWY_INLINE static void take_run(const Launch& launch, Tile<T>& tile, Columns records,
+                                  const MapArgs<T>& map_args, int origin, int step, int steps) {
+    T fields[kMaxRecordFields][kLanes<T>];
+    const auto record = [&](int first_step) HWY_ATTR {
+      if (!tile.records) return;
+      absorb<RowRecord, T>(fields, !tile.begun && first_step == step, records,
+                           tile.across ? origin : tile.slot * kLanes<T>);
+    };
+    int done = 0;
+    if constexpr (kHasFastPath) {
+      done = try_fast_path(launch, tile, map_args, origin, step, steps, fields);
+      if (done > 0) record(step);
+    }
+    if (done == steps) return;
+    attempt<false>(launch, tile, map_args, origin, step + done, steps - done, fields);
+    record(step + done);
+  }
+
   static void visit(const Launch& launch, Tile<T>& tile, Columns records,
                     const MapArgs<T>& map_args) {
     const int run_steps = math::IsLogitReduction<F> ? kLongRunSteps : kRunSteps;
+    const bool backward = math::IsScan<F> && tile.maps;
     tile.flawed = false;
     tile.saturated = 0;
-    for (int origin = 0; origin < tile.strips * kLanes<T>; origin += kLanes<T>) {
-      for (int done_steps = 0; done_steps < tile.steps; done_steps += run_steps) {
-        const bool backward = math::IsScan<F> && tile.maps;
-        const int step =
-            backward ? (tile.steps - 1) / run_steps * run_steps - done_steps : done_steps;
-        const int steps = std::min(run_steps, tile.steps - step);
-        T fields[kMaxRecordFields][kLanes<T>];
-        const auto record = [&](int first_step) HWY_ATTR {
-          if (!tile.records) return;
-          absorb<RowRecord, T>(fields, tile.fresh && first_step == 0, records,
-                               tile.across ? origin : tile.slot * kLanes<T>);
-        };
-        int done = 0;
-        // Only float32 on a recent CPU is worth a second copy of the formula.
-        if constexpr (std::is_same_v<T, float> && (!HWY_ARCH_X86 || kLanes<T> >= 8)) {
-          done = try_fast_path(launch, tile, map_args, origin, step, steps, fields);
-          if (done > 0) record(step);
-        }
-        if (done == steps) continue;
-        attempt<false>(launch, tile, map_args, origin, step + done, steps - done, fields);
-        record(step + done);
-      }
+    for (int done = 0; done < tile.steps; done += run_steps) {
+      const int step = backward ? (tile.steps - 1) / run_steps * run_steps - done : done;
+      for (int origin = 0; origin < tile.strips * kLanes<T>; origin += kLanes<T>)
+        take_run(launch, tile, records, map_args, origin, step,
+                 std::min(run_steps, tile.steps - step));
+      tile.begun = true;
+      if constexpr (math::IsScan<F>) std::swap(tile.carries, tile.new_carries);
     }
   }
 

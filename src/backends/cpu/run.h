@@ -57,6 +57,7 @@ class Run {
     }
 
     HWY_INLINE void put(int k, V x) const {
+      if (F::kOutputs > 1 && run_.outputs_[k] == nullptr) return;
       // The fast path's poison is 0, but the sum turns -0 into 0 as in any other run.
       const V value = kFastPath ? x + run_.poison_ : select(used(), x + run_.poison_, status());
       T* to = run_.outputs_[k] + index_;
@@ -82,8 +83,8 @@ class Run {
   /// An even number of steps from `first_step` on, of the strip that starts at element `origin` of
   /// the tile. Across rows, a run is the whole strip.
   HWY_INLINE Run(const Tile<T>& tile, int origin, int first_step, int steps, V poison, V bad_fill)
-      : status_(tile.status),
-        carries_(tile.carries),
+      : tile_(tile),
+        status_(tile.status),
         origin_(origin),
         steps_(steps),
         across_(tile.across),
@@ -106,7 +107,8 @@ class Run {
     });
     math::repeat<F::kTemps>([&](int k) HWY_ATTR { temps_[k] = tile.temps[k]; });
     math::repeat<F::kOutputs>([&](int k) HWY_ATTR {
-      outputs_[k] = tile.outputs[k] + begin;
+      outputs_[k] =
+          F::kOutputs > 1 && tile.outputs[k] == nullptr ? nullptr : tile.outputs[k] + begin;
       sinks_[k] = tile.sinks[k] + begin * sizeof(T);
     });
     // Tiles are aligned, so none straddles two blocks.
@@ -160,18 +162,33 @@ class Run {
 
   template <class Step>
   HWY_INLINE void recur(int k, V last, Step step) {
-    T* carry = carries_[k - F::kInputs] + origin_;
-    const Half carried = Half::load(carry);
-    Half x = select(carried == Half(math::kInfinity), last.first, carried);
+    Half x = take_carry(k, last);
     for (int64_t i = end_ - 2 * pitch_; i >= 0; i -= 2 * pitch_) {
       const Position at(*this, i, V(0));
+      prefetch(end_ - 2 * pitch_ - i);
       const math::Affine<V> map = step(at);
-      const V offset = select(at.used(), map.offset, at.status());
+      const V offset = kFastPath ? map.offset : select(at.used(), map.offset, at.status());
       const V gain = at.used_or(map.gain, V(1));
       const Half second = step_back<T>({offset.second, gain.second}, x, across_);
       at.store_temp(k, {step_back<T>({offset.first, gain.first}, x, across_), second});
     }
-    x.store(carry);
+    ++passes_;
+    hand_on(k, x);
+  }
+
+  template <class Value>
+  HWY_INLINE void look_ahead(int k, V last, Value value) {
+    T* own = tile_.temps[k - F::kInputs];
+    each([&](const Position& at) RLGUARD_ALWAYS HWY_ATTR { store(value(at), own + at.index_); });
+    if constexpr (kFastPath) {
+      // A propagated NaN has to reach every earlier position.
+      if (any(math::is_nan(take_carry(k, last)))) clean_ = false;
+      hand_on(k, across_ ? Half::load(own) : Half::broadcast(*own));
+    } else {
+      recur(k, last, [&](const Position& at) RLGUARD_ALWAYS HWY_ATTR {
+        return math::Affine<V>{at[k], V(0)};
+      });
+    }
   }
 
   /// Whether what the fast path did can stand.
@@ -189,34 +206,60 @@ class Run {
   HWY_INLINE const math::Counts<V>& counts() const { return counts_; }
 
  private:
-  /// Not finite if an input is bad. That it can also overflow only costs time.
-  HWY_INLINE V sum_of_checked_inputs(const Position& at) const {
-    V sum(-0.0);  // The compiler drops an addition to this zero.
-    math::repeat<F::kInputs>([&](int k) HWY_ATTR {
-      if (F::domain(k) == math::Domain::kUnchecked) return;
-      sum = sum + (F::domain(k) == math::Domain::kFinite
-                       ? math::screened<F, V>(k, at[k], stand_in_)
-                       : only(!math::in_domain(F::domain(k), at[k]), V(math::kNan)));
-    });
-    return sum;
+  /// Gives x just past this run, and stores it there in temporary `k`.
+  HWY_INLINE Half take_carry(int k, V last) {
+    const Half x = tile_.begun ? Half::load(tile_.carries[carries_] + origin_) : last.first;
+    x.store((temps_[k - F::kInputs] = tile_.temps[k - F::kInputs]) + end_);
+    return x;
   }
 
+  /// Leaves x for the run before, and makes temporary `k` read one position later.
+  HWY_INLINE void hand_on(int k, Half x) {
+    x.store(tile_.new_carries[carries_++] + origin_);
+    temps_[k - F::kInputs] += across_ ? pitch_ : 1;
+  }
+
+  /// How far inside its domain an input lies, if being finite is not enough.
+  HWY_INLINE static Half margin(int k, Half x) {
+    return F::domain(k) == math::Domain::kNegative ? -x : x;
+  }
+
+  static constexpr bool has_edge(int k) {
+    return k == F::kBehaviorInput || (!kHasGap && F::domain(k) > math::Domain::kFinite);
+  }
+
+  /// The checks cost an instruction or two for each input, and leave doubtful runs to the full
+  /// path.
   template <class Body>
   HWY_INLINE void check_while(Body body) {
-    V probe(0);
-    walk([&](const Position& at) HWY_ATTR {
+    V probe(0);  // That it can overflow only costs time.
+    auto least =
+        math::from_fields<math::Array<Half, F::kInputs>>([](int) HWY_ATTR { return Half(1); });
+    walk([&](const Position& at) RLGUARD_ALWAYS HWY_ATTR {
+      V sum(-0.0);  // The compiler drops an addition to this zero.
+      math::repeat<F::kInputs>([&](int k) RLGUARD_ALWAYS HWY_ATTR {
+        if (F::domain(k) != math::Domain::kUnchecked) sum = sum + at[k];
+        if (!has_edge(k)) return;
+        least[k] = min(least[k], margin(k, F::domain(k) == math::Domain::kNegative
+                                               ? max(at[k].first, at[k].second)
+                                               : min(at[k].first, at[k].second)));
+      });
       if constexpr (kHasGap) {
-        // Cheaper than the exact test for a stand-in, which the full path makes.
-        const V gap = at[0] - (F::kBehaviorInput == 1
-                                   ? select(at[1] < stand_in_ + V(16), V(-math::kInfinity), at[1])
-                                   : at[1]);
+        const V gap = at[0] - at[1];
         widest_gap_ = raised_magnitude(raised_magnitude(widest_gap_, gap.first), gap.second);
       } else {
-        at.add_unmasked(probe, sum_of_checked_inputs(at));
+        at.add_unmasked(probe, sum);
       }
       body(at);
     });
-    clean_ = clean_ && !any(!math::is_finite(probe));
+    auto doubtful = !math::is_finite(probe.first);
+    math::repeat<F::kInputs>([&](int k) RLGUARD_ALWAYS HWY_ATTR {
+      if (!has_edge(k)) return;
+      doubtful = doubtful ||
+                 (k == F::kBehaviorInput ? least[k] < stand_in_.first + Half(16)
+                                         : !math::in_domain(F::domain(k), margin(k, least[k])));
+    });
+    clean_ = clean_ && !any(doubtful);
   }
 
   template <class Body>
@@ -271,8 +314,10 @@ class Run {
         if (sizeof(Half) == kCacheLine) fetch<kLocality>(address + offset + kCacheLine);
       }
     };
-    if (passes_ == 0 && !streams_) all(sinks_);
-    if (passes_ != (math::IsLogitReduction<F> ? 1 : 0)) return;
+    // A scan's first pass is too short to hide the wait.
+    constexpr int kSecond = math::IsLogitReduction<F> || (math::IsScan<F> && kFastPath) ? 1 : 0;
+    if (passes_ == (math::IsScan<F> ? kSecond : 0) && !streams_) all(sinks_);
+    if (passes_ != kSecond) return;
     all(sources_);
     for (int64_t byte = 0; byte < 2 * kLanes<T> * mask_size_; byte += kCacheLine)
       fetch_far(mask_source_ + i * mask_size_ + byte);
@@ -283,9 +328,9 @@ class Run {
   const T* inputs_[F::kInputs];
   T* temps_[F::kTemps + 1];
   T* outputs_[F::kOutputs + 1];
+  const Tile<T>& tile_;
   T* status_;
   const uint8_t* keep_;
-  T (*carries_)[kSlotStride];
   int origin_, steps_;
   bool across_, streams_;
   int64_t turn_, leap_;
@@ -296,7 +341,7 @@ class Run {
   math::Place<V> first_;
   math::Counts<V> counts_;
   Half widest_gap_{0.0};
-  int passes_ = 0;
+  int passes_ = 0, carries_ = 0;
   bool checked_ = false;
   bool clean_ = true;
 };

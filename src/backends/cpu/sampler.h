@@ -35,13 +35,15 @@ template <class T>
 class Sampler {
  public:
   static Drawn draw(const math::SampleParams& params, const math::Draw<T>& plan, double uniform,
-                    const Candidates<T>& row, const Candidates<T>& scratch) {
+                    const T* logits, const Candidates<T>& row, const Candidates<T>& scratch) {
     // The row's own weights are not needed if a few candidates stand in for it.
     const int room = row.count / 4;
     Candidates<T> few{row.weights, row.weights + room + kStep, 0};
     T* tokens = few.weights + room + kStep;
-    if (!shortlist(row, plan.top_k, scratch, room, few, tokens))
+    if (!shortlist({logits, logits + row.count}, plan.top_k, scratch, room, few, tokens)) {
+      if (logits != row.logits) std::copy_n(logits, row.count, row.logits);
       return Sampler(row, scratch).run(params, plan, uniform);
+    }
     Drawn drawn = Sampler(few, scratch).run(params, plan, uniform);
     drawn.token = static_cast<int>(tokens[drawn.token]);
     return drawn;
@@ -59,14 +61,16 @@ class Sampler {
 
   /// Lists the logits that reach the k-th highest of the maxima of the row's stretches, which the
   /// top k all do. False if that would save little, or take more than `room`.
-  static bool shortlist(const Candidates<T>& row, T k, const Candidates<T>& scratch, int room,
+  static bool shortlist(std::span<const T> row, T k, const Candidates<T>& scratch, int room,
                         Candidates<T>& few, T* tokens) {
     constexpr int kStretch = 128;
-    const int whole = row.count / kStretch;
+    const int count = static_cast<int>(row.size()), whole = count / kStretch;
     if (!(k > 0) || 2 * (k + 2) > whole) return false;
     T* maxima = scratch.logits;
     for (int stretch = 0; stretch < whole; ++stretch) {
-      const T* logits = row.logits + int64_t{stretch} * kStretch;
+      const T* logits = row.data() + int64_t{stretch} * kStretch;
+      for (int i = 0; i < kStretch; i += kCacheLine / sizeof(T))
+        fetch(address_of(logits + i) + sizeof(T) * 4 * kStretch);
       V high = load(logits);
       for (int i = kStep; i < kStretch; i += kStep) high = max(high, load(logits + i));
       maxima[stretch] = static_cast<T>(max(high.first, high.second).highest());
@@ -78,10 +82,10 @@ class Sampler {
     for (int stretch = 0; stretch <= whole; ++stretch) {
       if (stretch < whole && maxima[stretch] < *edge) continue;
       if (few.count + kStretch > room) return false;
-      for (int i = stretch * kStretch; i < std::min((stretch + 1) * kStretch, row.count); ++i) {
-        few.logits[few.count] = row.logits[i];
+      for (int i = stretch * kStretch; i < std::min((stretch + 1) * kStretch, count); ++i) {
+        few.logits[few.count] = row[i];
         tokens[few.count] = static_cast<T>(i);
-        few.count += row.logits[i] >= *edge ? 1 : 0;
+        few.count += row[i] >= *edge ? 1 : 0;
       }
     }
     return true;

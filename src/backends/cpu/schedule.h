@@ -65,10 +65,8 @@ class Schedule {
 
     const int64_t panel_size = std::clamp(length * geometry_.rows / kEnoughTasks, kTaskSize,
                                           recurs ? kTaskSize : kLargestPanel);
-    const int64_t width = across_
-                              ? kTileCapacity / std::min<int64_t>(round_up(length, 4), kRunSteps) /
-                                    kMaxLanes * kMaxLanes
-                              : std::clamp<int64_t>(panel_size / length, 1, kSlots / lanes);
+    const int64_t width = across_ ? width_across(length)
+                                  : std::clamp<int64_t>(panel_size / length, 1, kSlots / lanes);
     width_ = std::min({width, int64_t{kSlots}, neighbours});
     panels_per_line_ = divide_up(neighbours, width_);
     panels_ = panels_per_line_ * (geometry_.rows / neighbours);
@@ -104,6 +102,13 @@ class Schedule {
   }
 
  private:
+  /// An odd number of cache lines, or the steps of a row would compete for a few cache sets.
+  static int64_t width_across(int64_t length) {
+    const int64_t steps = std::min<int64_t>(round_up(length, 4), kRunSteps);
+    const int64_t lines = std::min<int64_t>(kTileCapacity / steps, kSlots) / kMaxLanes;
+    return (lines > 4 ? (lines - 1) | 1 : lines) * kMaxLanes;
+  }
+
   static constexpr int kGrain = 2 * kMaxLanes;
   /// Beyond this length, merging costs little beside scanning.
   static constexpr int64_t kLongRow = 1024;

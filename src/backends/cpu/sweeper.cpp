@@ -61,7 +61,8 @@ void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns recor
   tile.records = pass == Pass::kFirst && work_.passes.settles;
   tile.maps = pass != Pass::kFirst || work_.passes.single_pass;
   tile.status = buffers_.status;
-  tile.carries = buffers_.carries;
+  tile.carries = buffers_.carries[0];
+  tile.new_carries = buffers_.carries[1];
   std::ranges::copy(buffers_.temps, tile.temps);
   const bool backward = work_.formula.recurs && tile.maps;
 
@@ -84,14 +85,11 @@ void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns recor
                                     ? part.length
                                     : launch_.inputs[0].strides.rows[0];
     tile.leap = work_.formula.adds && extent < part.length ? to_next_row - extent : 0;
-    for (int k = 0; backward && k < kernels::kMaxTemps; ++k) {
-      std::fill_n(buffers_.carries[k], tile.across ? kSlotStride : kMaxLanes, T(math::kInfinity));
-    }
+    tile.begun = false;
     for (int64_t passed = 0; passed < part.length; passed += stride) {
       const int64_t done = backward ? (part.length - 1) / stride * stride - passed : passed;
       const auto positions = static_cast<int>(std::min<int64_t>(stride, part.length - done));
       tile.first_position = part.begin + done;
-      tile.fresh = done == 0;
       tile.turn = extent - done - kAhead;
       window.position = row.begin + tile.first_position;
       window.lines = tile.across ? positions : 1;
@@ -132,12 +130,14 @@ void Sweeper<T>::visit(Pass pass, const Window& window, Tile<T>& tile, Columns r
   tile.streams = tile.maps && !launch_.in_place && positions * int64_t{sizeof(T)} >= kStreamedBytes;
   for (int k = 0; k < work_.formula.outputs; ++k) {
     const Operand& output = launch_.outputs[k];
-    tile.streams = tile.streams && is_direct(output, window, kernels::kDTypeOf<T>) &&
-                   address_of(block(output, window).first.data) % kCacheLine == 0;
-    tile.outputs[k] = buffers_.outputs[k];
-    tile.sinks[k] = address_of(tile.outputs[k]);
-    if (!output.present() || !tile.maps) continue;
+    tile.sinks[k] = address_of(buffers_.outputs[k]);
+    tile.outputs[k] =
+        output.present() || work_.formula.outputs == 1 ? buffers_.outputs[k] : nullptr;
+    if (tile.outputs[k] == nullptr || !tile.maps) continue;
     const Block target = block(output, window);
+    tile.streams = tile.streams && is_direct(output, window, kernels::kDTypeOf<T>) &&
+                   address_of(target.first.data) % kCacheLine == 0;
+    if (!output.present()) continue;
     if (is_direct(output, window, kernels::kDTypeOf<T>))
       tile.outputs[k] = static_cast<T*>(target.first.data);
     tile.sinks[k] = upcoming(target, tile.outputs[k], work_.formula.adds ? kAhead : 0);

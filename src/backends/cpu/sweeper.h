@@ -15,7 +15,7 @@ struct TileBuffers {
 
   alignas(64) T inputs[kernels::kMaxInputs][kSize];
   alignas(64) T temps[kernels::kMaxTemps][kSize];
-  alignas(64) T carries[kernels::kMaxTemps][kSlotStride];
+  alignas(64) T carries[2][kernels::kMaxCarries][kSlotStride];
   alignas(64) T outputs[kernels::kMaxOutputs][kSize];
   alignas(64) T status[kSize];
   alignas(64) uint8_t keep[kSize];

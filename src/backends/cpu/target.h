@@ -133,9 +133,9 @@ struct Tile {
   /// All ones, unless the input is constant: then all runs share one run's worth of it.
   int index_masks[kernels::kMaxInputs];
   T* temps[kernels::kMaxTemps];
-  /// For each temporary, what `recur` hands to the run before; +inf until a row has begun.
-  T (*carries)[kSlotStride];
-  T* outputs[kernels::kMaxOutputs];
+  /// What a scan's last run handed on, and room for what the next will.
+  T (*carries)[kSlotStride], (*new_carries)[kSlotStride];
+  T* outputs[kernels::kMaxOutputs];  ///< Null for one of several that is not wanted.
   T stand_in;
   const uint8_t* keep;
   int first_hole;  ///< In `keep`.
@@ -157,8 +157,8 @@ struct Tile {
   int pitch;
   int64_t first_position;
 
-  bool records;  ///< Scan and count into the panel's records...
-  bool fresh;    ///< ... which are still empty.
+  bool begun;    ///< This pass has made a run in these rows.
+  bool records;  ///< Scan and count into the panel's records.
   bool maps;
 
   bool flawed;       ///< Result: a kept position is bad.
@@ -210,8 +210,8 @@ struct Toolkit {
   void (*clear)(T* values, int count);
   /// For a flawed tile: fills in `used`, and adds to the count of each fault.
   void (*diagnose)(const Tile<T>&, const Routines<T>&, uint8_t* used, int64_t* faults);
-  /// Only the row's logits are given.
-  Drawn (*draw)(const math::SampleParams&, const math::Draw<T>&, double uniform,
+  /// `row` has room for a copy of `logits`, unless they are there already.
+  Drawn (*draw)(const math::SampleParams&, const math::Draw<T>&, double uniform, const T* logits,
                 const Candidates<T>& row, const Candidates<T>& scratch);
   kernels::InstructionSet set;
 };

@@ -17,7 +17,7 @@ __device__ __forceinline__ void pass(const Task<F, T>& task, const Slice& slice,
   const int64_t sweep = int64_t{slice.team_size} * Run<F, T>::kLength;
   const int64_t last_start = math::IsScan<F> ? (slice.end - 1) / sweep * sweep : 0;
   auto carries =
-      math::from_fields<math::Array<T, F::kTemps>>([](int) { return T(math::kInfinity); });
+      math::from_fields<math::Array<T, F::kCarries>>([](int) { return T(math::kInfinity); });
   for (int64_t start = slice.begin; start < slice.end;) {
     math::RowRecord<F, T> recent{};
 #pragma unroll 1

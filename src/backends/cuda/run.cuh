@@ -150,7 +150,7 @@ class Run {
   /// the packs.
   template <class Step>
   __device__ __forceinline__ void recur(int k, T last, Step step) {
-    T& carry = carries_[k - F::kInputs];
+    T& carry = *carries_++;
     carry = carry == T(math::kInfinity) ? last : carry;
     math::repeat<kPacks>([&](int from_end) {
       const int first = (kPacks - 1 - from_end) * kPack;
@@ -168,6 +168,11 @@ class Run {
         later = maps[kPack - 1 - back](later);
       });
     });
+  }
+
+  template <class Value>
+  __device__ __forceinline__ void look_ahead(int k, T last, Value value) {
+    recur(k, last, [&](const Position& at) { return math::Affine<T>{value(at), 0}; });
   }
 
   __device__ __forceinline__ T used() const { return counts_.used; }
@@ -219,8 +224,8 @@ class Run {
   const Slice& slice_;
   int64_t start_;
   T poison_;
-  T* carries_;  ///< For each temporary, what `recur` hands to the run before; +inf until a row has
-                ///< begun.
+  /// For each call of `recur`, what it hands to the run before; +inf until a row has begun.
+  T* carries_;
   Pack<T> inputs_[F::kInputs + F::kTemps][kPacks] = {};
   Pack<T> outputs_[F::kOutputs > 0 ? F::kOutputs : 1][kPacks] = {};
   Pack<T> status_[kPacks];  ///< 1 where used, and elsewhere what the outputs must hold.

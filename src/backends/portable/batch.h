@@ -65,6 +65,11 @@ class Batch {
     at.store_temp(k, solve(step(at), last));
   }
 
+  template <class Value>
+  void look_ahead(int k, const Lanes& last, Value value) {
+    recur(k, last, [&](const Position& at) { return math::Affine<Lanes>{value(at), Lanes(0.0)}; });
+  }
+
   /// For each row.
   Lanes used() const { return row_used_.to(dtype_); }
   LaneMask flawed() const { return {row_flawed_}; }

@@ -7,6 +7,8 @@
 namespace rlguard::ops {
 namespace {
 
+using Slots = math::Trace<true>;
+
 Input aligned_bootstrap(const Call& call, const Input& original, const Input& rewards,
                         int64_t dim) {
   Input bootstrap = original;
@@ -30,10 +32,15 @@ Input aligned_bootstrap(const Call& call, const Input& original, const Input& re
   return bootstrap;
 }
 
-/// The inputs that only math::Trace<true> has.
+Input for_each_row(const Input& bootstrap, int64_t dim) {
+  const at::Tensor& given = bootstrap.tensor;
+  const bool has_dim = given.defined() && !bootstrap.per_row && given.dim() > dim;
+  return {has_dim ? given.squeeze(dim) : given, nullptr, bootstrap.fill};
+}
+
+/// What math::Trace<false> lacks.
 struct Extras {
   Input log_probs, behavior_log_probs, done, terminated, next_values;
-  std::optional<int64_t> steps;
 };
 
 /// Flags at masked steps may hold anything.
@@ -51,10 +58,10 @@ void check_time_limits(const Call& call, const Job& job, const Extras& extras) {
                    kernels::Culprit::kTimeLimit);
 }
 
-/// With `steps`, each pass but the last only extends the advantages by one step.
-at::Tensor run_general(Job job, math::TraceParams params, std::optional<int64_t> steps) {
-  if (!steps.has_value() || job.data().is_meta()) return run<math::Trace<true>>(job, params);
-  params.extends = true;
+bool is_widened(const Job& job) { return !job.float64 && backend_for(job.data()) != nullptr; }
+
+/// Each pass but the last only extends the advantages.
+at::Tensor run_in_passes(Job job, math::TraceParams params) {
   job.has_stand_ins = false;
   Job inner = job;
   const bool drops = job.guard.policy == math::Policy::kSkipRow;
@@ -62,24 +69,31 @@ at::Tensor run_general(Job job, math::TraceParams params, std::optional<int64_t>
   inner.valid.reset();
   math::TraceParams earlier = params;
   earlier.gives_parts = true;
+  earlier.steps = math::kMostStepsInPass;
   const at::ScalarType dtype = can_widen_sums(job) ? at::kDouble : compute_dtype(job);
   earlier.largest = largest_of(dtype);
-  for (int64_t step = 1; step < *steps; ++step) {
+  for (; params.steps > earlier.steps; params.steps -= earlier.steps) {
     inner.outputs = {per_position(job.data(), dtype), per_position(job.data(), dtype)};
-    run<math::Trace<true>>(inner, earlier);
+    run<math::SplitTrace>(inner, earlier);
     for (const int k : {0, 1})
-      job.inputs[math::Trace<true>::kLogP + k] =
-          inner.inputs[math::Trace<true>::kLogP + k] = {inner.outputs[k]};
+      job.inputs[Slots::kLogP + k] = inner.inputs[Slots::kLogP + k] = {inner.outputs[k]};
   }
-  return run<math::Trace<true>>(job, params);
+  return run<math::SplitTrace>(job, params);
 }
 
-at::Tensor run_episodes(Job job, const math::TraceParams& params, std::optional<int64_t> steps) {
+at::Tensor run_general(const Job& job, const math::TraceParams& params) {
+  if (params.steps > math::kMostStepsInPass && !job.data().is_meta())
+    return run_in_passes(job, params);
+  return is_widened(job) ? run<math::WidenedTrace<true>>(job, params)
+                         : run<math::SplitTrace>(job, params);
+}
+
+at::Tensor run_episodes(Job job, const math::TraceParams& params) {
   const Guard guard = job.guard;
   const bool drops = guard.policy == math::Policy::kGuard;
   job.guard.raises = false;
   if (reads_without_waiting(job.data())) {
-    at::Tensor health = run_general(job, params, steps);
+    at::Tensor health = run_general(job, params);
     if (health.const_data_ptr<int64_t>()[kernels::kBad] == 0) return health;
   }
   job.guard = guard;
@@ -87,7 +101,7 @@ at::Tensor run_episodes(Job job, const math::TraceParams& params, std::optional<
   Job repaired = episodes.without_unused_values();
   if (guard.policy == math::Policy::kSkip) episodes.keep_ends(repaired);
   const at::Tensor dropped = drops ? episodes.drop_bad_episodes(repaired) : at::Tensor();
-  at::Tensor health = run_general(repaired, params, steps);
+  at::Tensor health = run_general(repaired, params);
   // A wrong call keeps nothing.
   if (drops) health[kernels::kKept].add_(dropped.mul(health[kernels::kKept].gt(0)));
   return health;
@@ -99,16 +113,18 @@ Tensors run_trace(const C& call, const Input& values, const Input& given_bootstr
   const Input& rewards = call.rewards;
   const int64_t dim = call.dim.value_or(0);
   const Input bootstrap = aligned_bootstrap(call, given_bootstrap, rewards, dim);
-  const auto& [log_probs, behavior, done, terminated, next_values, steps] = extras;
-  const bool is_general = params.off_policy || params.has_next_values ||
-                          terminated.tensor.defined() || steps.has_value();
+  const auto& [log_probs, behavior, done, terminated, next_values] = extras;
   Job job{.guard = call.guard(),
           .float64 = has_float64({rewards, values, log_probs, behavior, next_values, bootstrap}),
           .dim = dim,
-          .mask = call.mask(rewards),
+          .mask = call.narrow_mask(rewards),
           .inputs = {rewards, values}};
+  const bool is_general = params.off_policy || params.has_next_values ||
+                          terminated.tensor.defined() || params.steps > math::kMostStepsInPass ||
+                          !is_widened(job);
   if (is_general) job.inputs.append({log_probs, behavior, done, terminated, next_values});
   job.inputs.push_back(bootstrap);
+  job.row_inputs = {for_each_row(bootstrap, dim)};
   job = packed(call, std::move(job));
 
   params.largest = largest_of(compute_dtype(job));
@@ -120,7 +136,7 @@ Tensors run_trace(const C& call, const Input& values, const Input& given_bootstr
     check_episode_flags(call, terminated, job.mask, kernels::Culprit::kTerminated);
   if (has_float64({done, terminated}) && !job.data().is_meta()) {
     // In float32 work, a huge flag would be infinite.
-    for (const int k : {math::Trace<true>::kDone, math::Trace<true>::kTerminated}) {
+    for (const int k : {Slots::kDone, Slots::kTerminated}) {
       if (at::Tensor& flags = job.inputs[k].tensor; flags.defined()) flags = flags.ne(0);
     }
   }
@@ -131,9 +147,8 @@ Tensors run_trace(const C& call, const Input& values, const Input& given_bootstr
     // Without episodes, each row is one.
     job.guard.policy =
         policy == math::Policy::kGuard && !has_episodes ? math::Policy::kSkipRow : policy;
-    if (has_episodes) return run_episodes(job, params, extras.steps);
-    return is_general ? run_general(job, params, extras.steps)
-                      : run<math::Trace<false>>(job, params);
+    if (has_episodes) return run_episodes(job, params);
+    return is_general ? run_general(job, params) : run<math::WidenedTrace<false>>(job, params);
   };
   const math::Policy policy = job.guard.policy;
   // The counts are those of "skip", but a propagated NaN hides that a result would saturate.
@@ -161,10 +176,11 @@ Tensors run_with_values(const C& call, const Input& values, const Input& bootstr
 }  // namespace
 
 Tensors forward(const GaeCall& call) {
-  constexpr int64_t kMostSteps = 1024;  // Each takes a pass.
+  constexpr int64_t kMostSteps = 1024;  // The time grows with them.
   if (const int64_t steps = call.steps.value_or(1); steps < 1 || steps > kMostSteps)
     call.refuse("steps", c10::str("be from 1 to ", kMostSteps), std::to_string(steps));
-  return run_with_values(call, call.values, call.bootstrap, {.steps = call.steps}, {});
+  return run_with_values(call, call.values, call.bootstrap, {},
+                         {.steps = static_cast<int>(call.steps.value_or(0))});
 }
 
 Tensors forward(const DiscountedReturnsCall& call) {

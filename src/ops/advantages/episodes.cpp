@@ -78,7 +78,7 @@ at::Tensor Episodes::bad_steps(Job job) const {
   job.guard = {.reports = false};
   job.outputs.clear();
   job.valid = per_position(job.data(), at::kBool);
-  run<Trace>(job, {});
+  run<math::SplitTrace>(job, {});
   return kept_.logical_and(flat({job.valid}).logical_not());
 }
 

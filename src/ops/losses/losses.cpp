@@ -52,6 +52,7 @@ Tensors run_vespo(const PolicyLossCall& call, LossJob& job,
   constexpr Range kModest{1e-4, 20, false, "from 0.0001 to 20"};
   const auto k = read_pair(call, "vespo_k", call.vespo_k, {2, 3}, kModest);
   const auto lambda = read_pair(call, "vespo_lambda", call.vespo_lambda, {3, 2}, kModest);
+  if (!job.reduction().per_token) job.only_screens(2);
   return job.by<math::SequenceLoss<math::Vespo>, math::SequenceLossGradient<math::Vespo>>(
       {params, k.first, k.second, lambda.first, lambda.second});
 }

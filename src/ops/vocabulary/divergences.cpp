@@ -27,6 +27,7 @@ math::DivergenceParams divergence_params(const C& call) {
                                 largest_of(call.q_logits.tensor.scalar_type()),
                                 std::is_same_v<C, CategoricalJsCall>};
   if constexpr (requires { call.beta; }) params.beta = call.beta;
+  params.q_is_constant = !call.needs_gradient(1);
   return params;
 }
 
@@ -48,7 +49,7 @@ Tensors divergence_forward(const C& call) {
   const at::Tensor halves = add_row_state(second, 2);
   const at::Tensor later = run<math::Divergence>(second, params);
   if (later.defined() && !later.is_meta())
-    health[kernels::kSaturated].copy_(later[kernels::kSaturated]);
+    row_of(health, kernels::kSaturated).copy_(row_of(later, kernels::kSaturated));
   return {second.row_outputs[0], first.row_used, health, normalizers, halves};
 }
 

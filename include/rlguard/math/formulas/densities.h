@@ -29,12 +29,16 @@ struct Log1mexp : Map {
   template <class Run, class V>
   RLGUARD_INLINE static void map(const Params& /*params*/, const Plan<V>& /*plan*/, Run& run) {
     run.each([&](auto& at) {
-      const V power = exp(at[0]);
-      const V minus_one = decay_minus_one<typename Run::Real>(at[0]);
+      using T = typename Run::Real;
+      const Exponential<T, V> e(max(V(at[0]), V(-kNormalExponent<T>)));
+      const V power = with_underflow<T>(V(at[0]), e.value());
       if constexpr (kGradient) {
-        at.put(0, at[1] * power / minus_one);
+        at.put(0, at[1] * power / e.minus_one());
       } else {
-        at.put(0, select(power > V(0.5), log(-minus_one), log_one_plus(-power)));
+        // Where 1 - power is rounded, the last term is what that lost.
+        const MaskOf<V> near = power > V(0.5);
+        const V rest = select(near, -e.minus_one(), V(1) - power);
+        at.put(0, log(rest) + unless(near, (V(1) - rest) - power));
       }
     });
   }
@@ -64,9 +68,9 @@ struct TanhNormal {
     return scaled(abs(at[0])) * scaled(V(2)) - z * z * scaled(V(0.5)) + scaled(small_terms<T>(at));
   }
 
-  template <class Run, class V>
-  RLGUARD_INLINE static void put_gradients(Run& run, V largest) {
-    const V half(0.5);
+  template <class Run, class V = typename Run::Lanes>
+  RLGUARD_INLINE static void put_gradients(Run& run, double limit) {
+    const V half(0.5), largest(limit);
     run.each([&](auto& at) {
       const V size = abs(at[0]);
       const V difference = at[0] - at[1];
@@ -109,17 +113,19 @@ template <class D>
 struct WithSlopes {  // NOLINT(bugprone-crtp-constructor-accessibility): all is static.
   RLGUARD_INLINE static constexpr Domain domain(int /*k*/) { return Domain::kFinite; }
 
-  template <class Run, class V>
-  RLGUARD_INLINE static void put_gradients(Run& run, V largest) {
+  template <class Run, class V = typename Run::Lanes>
+  RLGUARD_INLINE static void put_gradients(Run& run, double limit) {
     using T = typename Run::Real;
+    const V largest(limit);
     V probe(0);
     run.each([&](auto& at) RLGUARD_ALWAYS {
       const Array<V, D::kGradients> slopes = D::template slopes<T>(at, V(at[D::kInputs]));
-      V sum = unless(abs(D::template plain<T>(at)) <= min(largest, V(kLargest<T>)), V(kNan));
+      V sum = slopes[0];
       repeat<D::kGradients>([&](int k) {
         at.put(k, slopes[k]);
-        sum = sum + slopes[k];
+        if (k > 0) sum = sum + slopes[k];
       });
+      if (limit < kInfinity) sum = sum + unless(abs(D::template plain<T>(at)) <= largest, V(kNan));
       at.add(probe, sum);
     });
     if (!any(!is_finite(probe))) return;
@@ -186,8 +192,8 @@ struct NormalEntropy {
     return scaled(plain<T>(at));
   }
 
-  template <class Run, class V>
-  RLGUARD_INLINE static void put_gradients(Run& run, V /*largest*/) {
+  template <class Run, class V = typename Run::Lanes>
+  RLGUARD_INLINE static void put_gradients(Run& run, double /*limit*/) {
     run.each([&](auto& at) { at.put(0, at[1]); });
   }
 };
@@ -318,7 +324,7 @@ struct DensityGradient : Map {
 
   template <class Run, class V>
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& /*plan*/, Run& run) {
-    D::put_gradients(run, V(params.largest));
+    D::put_gradients(run, params.largest);
   }
 };
 

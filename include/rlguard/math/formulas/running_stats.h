@@ -9,6 +9,7 @@ namespace rlguard::math {
 struct RunningUpdate : FromMoments {
   static constexpr int kRowInputs = 6;
   static constexpr int kRowOutputs = 2;
+  static constexpr bool kWidens = true;
 
   template <class T, class W>
   RLGUARD_INLINE static void finish(const Params& /*params*/, const Moments<W>& batch,
@@ -34,6 +35,7 @@ template <bool kGradient>
 struct RunningScale : Map {
   static constexpr int kInputs = kGradient ? 5 : 4;
   static constexpr int kOutputs = 1;
+  static constexpr bool kWidens = true;
 
   using Params = RunningScaleParams;
 
@@ -45,25 +47,34 @@ struct RunningScale : Map {
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& /*plan*/, Run& run) {
     const bool clips = params.clip <= params.largest;
     const V bound(clips ? params.clip : params.largest);
-    const V eps(params.eps);
-    const V half(0.5);
-    V variance(kNan), inverse(0);
-    run.each([&](auto& at) {
+    V variance(kNan), inverse(0), squares(0);
+    const auto gain_at = [&](auto& at) RLGUARD_ALWAYS {
       // Often one variance serves all positions, and a root and a division cost more than the rest.
       if (any(!(at[3] == variance))) {
         variance = at[3];
-        inverse = divide_or_zero(V(1), sqrt(variance + eps));
+        inverse = divide_or_zero(V(1), sqrt(variance + V(params.eps)));
       }
-      const V gain = select(at[1] > V(0), inverse, V(1));
-      const V difference = at[0] - at[2];
-      const V value = select(is_finite(difference), difference * gain,
-                             (at[0] * half - at[2] * half) * gain * V(2));
+      return select(at[1] > V(0), inverse, V(1));
+    };
+    const auto put = [&](auto& at, V value, V gain) RLGUARD_ALWAYS {
       if constexpr (kGradient) {
         at.put(0, at[4] * only(abs(value) <= bound, gain));
       } else {
-        if (!clips) at.saturated(abs(value) > bound);
         at.put(0, within(value, bound));
       }
+    };
+    run.each([&](auto& at) RLGUARD_ALWAYS {
+      const V gain = gain_at(at), value = (at[0] - at[2]) * gain;
+      at.add(squares, value * value);
+      put(at, value, gain);
+    });
+    if (!any(!(sqrt(squares) < V(params.largest)))) return;
+    run.each_rarely([&](auto& at) {
+      const V gain = gain_at(at), difference = at[0] - at[2];
+      const V value = select(is_finite(difference), difference * gain,
+                             (at[0] * V(0.5) - at[2] * V(0.5)) * gain * V(2));
+      if (!kGradient && !clips) at.saturated(abs(value) > bound);
+      put(at, value, gain);
     });
   }
 };

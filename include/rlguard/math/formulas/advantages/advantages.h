@@ -5,6 +5,9 @@
 
 namespace rlguard::math {
 
+/// The most steps by which one pass can look ahead.
+inline constexpr int kMostStepsInPass = 16;
+
 struct TraceParams {
   double gamma, lam;
   double largest;  ///< Of the result's dtype.
@@ -12,25 +15,15 @@ struct TraceParams {
   bool has_next_values = false;
   double rho_bar = 1, c_bar = 1, rho_pg_bar = 1, clamp = 0;
   bool retrace = false;  ///< The values are those of the actions taken.
-  /// In place of the two log-probs come the ordinary and the huge part of the advantage over one
-  /// step fewer, which this pass extends...
-  bool extends = false;
-  bool gives_parts = false;  ///< ... and if it is not the last, such parts are its outputs.
+  int steps = 0;         ///< How far to look ahead; 0 is to the end.
+  /// For more steps than one pass takes, the outputs are the ordinary and the huge part of the
+  /// advantage. The next pass gets them in place of the two log-probs.
+  bool gives_parts = false;
 };
-
-template <class V>
-struct TraceState {
-  V peak, bootstrap;
-  RLGUARD_FIELDS(peak, bootstrap);
-};
-
-template <class V>
-RLGUARD_INLINE TraceState<V> merge(const TraceState<V>& a, const TraceState<V>& b) {
-  return {max(a.peak, b.peak), a.bootstrap};
-}
 
 /// Inputs: rewards and values; if kGeneral, log_probs, behavior_log_probs, done, terminated and
-/// next_values; the bootstrap. Outputs: the advantage and the return.
+/// next_values; the bootstrap, only to be screened. Row input: the bootstrap. Outputs: the
+/// advantage and the return.
 template <bool kGeneral>
 struct Trace : Scan {
   static constexpr int kInputs = kGeneral ? 8 : 3;
@@ -42,140 +35,239 @@ struct Trace : Scan {
     kDone,
     kTerminated,
     kNext,
-    kBootstrap = kInputs - 1
+    kBootstrap = kInputs - 1,
+    kLaterValue,
+    kError = kLaterValue,  ///< If kGeneral, it takes that one's place.
+    kLaterDelta,
+    kRatio,
   };
 
-  static constexpr int kTemps = 4;
+  static constexpr int kTemps = kGeneral ? 3 : 2;
+  static constexpr int kCarries = 1 + kMostStepsInPass;
   static constexpr int kOutputs = 2;
+  static constexpr int kRowInputs = 1;
   static constexpr int kBehaviorInput = kGeneral ? kLogQ : -1;
 
   using Params = TraceParams;
 
+ protected:
+  /// One that is not finite has made every step bad that would use it.
+  template <class W>
+  RLGUARD_INLINE static W usable(W bootstrap) {
+    return only(is_finite(bootstrap), bootstrap);
+  }
+
+  template <class At, class V = std::remove_cvref_t<decltype(std::declval<At&>()[0])>>
+  RLGUARD_INLINE static void count_clamped(const Params& params, At& at) {
+    if constexpr (kGeneral) at.clamped(abs(at[kLogP] - at[kLogQ]) > V(params.clamp));
+  }
+
+  /// The recursion over the `part` of each reward and value.
+  template <class V, class Part>
+  struct Recursion {
+    const Params& params;
+    Part part;
+
+    /// An earlier pass may have left advantages in input `earlier`.
+    template <class Run>
+    RLGUARD_INLINE void solve(Run& run, V bootstrap, int earlier) const {
+      if (!params.has_next_values) {
+        run.look_ahead(kLaterValue, part(bootstrap),
+                       [&](auto& at) RLGUARD_ALWAYS { return part(at[kValue]); });
+      }
+      if constexpr (kGeneral) store_errors_and_ratios(run);
+      const auto step = [&](auto& at) RLGUARD_ALWAYS { return step_at(at); };
+      if (params.steps == 0) return run.recur(kLaterDelta, V(0), step);
+      for (int taken = 0; taken < params.steps; ++taken) {
+        run.look_ahead(kLaterDelta, V(0), [&](auto& at) RLGUARD_ALWAYS {
+          if (taken > 0) return step(at)(at[kLaterDelta]);
+          return kGeneral ? V(at[earlier]) : V(0);
+        });
+      }
+    }
+
+    /// The advantage and the return, once it is solved.
+    template <class At>
+    RLGUARD_INLINE Array<V, 2> results(At& at) const {
+      const V delta = step_at(at)(at[kLaterDelta]), value = part(at[kValue]);
+      if constexpr (kGeneral) {
+        const V lead = error(at) + continues(at) * at[kLaterDelta];
+        if (params.retrace) return {lead, lead + value};
+        if (params.off_policy)
+          return {min(V(at[kRatio]), V(params.rho_pg_bar)) * lead, delta + value};
+      }
+      return {delta, delta + value};
+    }
+
+   private:
+    template <class Run>
+    RLGUARD_INLINE void store_errors_and_ratios(Run& run) const {
+      run.each([&](auto& at) RLGUARD_ALWAYS {
+        const V later = params.has_next_values ? part(at[kNext]) : V(at[kLaterValue]);
+        // A product, so that a propagated NaN crosses the end of an episode as the recursion's
+        // does.
+        at.store_temp(kError, error_for(at, later * one_if<V>(at[kTerminated] == V(0))));
+      });
+      if (!params.off_policy) return;
+      run.each([&](auto& at) RLGUARD_ALWAYS {
+        at.store_temp(kRatio, exp_normal(within(at[kLogP] - at[kLogQ], V(params.clamp))));
+      });
+    }
+
+    template <class At>
+    RLGUARD_INLINE V error_for(At& at, V later) const {
+      return part(at[kReward]) + V(params.gamma) * later - part(at[kValue]);
+    }
+
+    template <class At>
+    RLGUARD_INLINE V error(At& at) const {
+      return kGeneral ? V(at[kError]) : error_for(at, at[kLaterValue]);
+    }
+
+    /// gamma, or 0 at the end of an episode.
+    template <class At>
+    RLGUARD_INLINE V continues(At& at) const {
+      if constexpr (kGeneral) {
+        return only(at[kDone] == V(0) && at[kTerminated] == V(0), V(params.gamma));
+      } else {
+        return V(params.gamma);
+      }
+    }
+
+    template <class At>
+    RLGUARD_INLINE Affine<V> step_at(At& at) const {
+      const V lam(params.lam);
+      if constexpr (kGeneral) {
+        if (params.off_policy) {
+          const V cut = lam * min(V(at[kRatio]), V(params.c_bar));
+          // Retrace cuts by the next step's ratio, so the recursion carries each error times its
+          // own.
+          const V rho = params.retrace ? cut : min(V(at[kRatio]), V(params.rho_bar));
+          return {rho * error(at), continues(at) * cut};
+        }
+      }
+      return {error(at), continues(at) * lam};
+    }
+  };
+
+  /// Writes `results(at)`, saturated.
+  template <class Run, class Results, class V = typename Run::Lanes>
+  RLGUARD_INLINE static void put(const Params& params, Run& run, Results results) {
+    const V largest(params.largest);
+    V squares(0);
+    run.each([&](auto& at) RLGUARD_ALWAYS {
+      const Array<V, 2> x = results(at);
+      at.add(squares, x[0] * x[0] + x[1] * x[1]);
+      at.put(0, x[0]);
+      at.put(1, x[1]);
+    });
+    if (!any(!(sqrt(squares) < largest))) return;
+    run.each_rarely([&](auto& at) {
+      const Array<V, 2> x = results(at);
+      at.saturated(abs(x[0]) > largest || abs(x[1]) > largest);
+      // Not `within` alone, which may lose a propagated NaN.
+      repeat<2>(
+          [&](int k) { at.put(k, select(abs(x[k]) > largest, within(x[k], largest), x[k])); });
+    });
+  }
+};
+
+/// For float32 data in float64, where nothing can overflow and one pass is enough.
+template <bool kGeneral>
+struct WidenedTrace : Trace<kGeneral>, Speculative {
+  using Base = Trace<kGeneral>;
+  static constexpr bool kWidens = true;
+
   template <class V>
-  using State = TraceState<V>;
+  using Plan = Array<V, 1>;
+
+  template <class T, class W>
+  RLGUARD_INLINE static Plan<W> prepare(const TraceParams& /*params*/, const Array<W, 1>& in) {
+    return {Base::usable(in[0])};
+  }
+
+  template <class T, class W>
+  RLGUARD_INLINE static Plan<W> finish(const TraceParams& params, const Nothing<W>& /*state*/,
+                                       Row<WidenedTrace, W>& row) {
+    return prepare<T>(params, row.in);
+  }
+
+  template <class Run, class V>
+  RLGUARD_INLINE static void map(const TraceParams& params, const Plan<V>& bootstrap, Run& run) {
+    if (kGeneral && params.off_policy)
+      run.each([&](auto& at) RLGUARD_ALWAYS { Base::count_clamped(params, at); });
+    const auto whole = [](V x) RLGUARD_ALWAYS { return x; };
+    const typename Base::template Recursion<V, decltype(whole)> recursion{params, whole};
+    recursion.solve(run, bootstrap[0], Base::kLogP);
+    Base::put(params, run, [&](auto& at) RLGUARD_ALWAYS { return recursion.results(at); });
+  }
+};
+
+template <class V>
+struct Peak {
+  V value;
+  RLGUARD_FIELDS(value);
+};
+
+template <class V>
+RLGUARD_INLINE Peak<V> merge(const Peak<V>& a, const Peak<V>& b) {
+  return {max(a.value, b.value)};
+}
+
+/// For any data. The results are linear in the rewards and values. So huge ones, whose partial sums
+/// could overflow, go through a recursion of their own in a smaller unit, and the two are added.
+struct SplitTrace : Trace<true> {
+  static constexpr int kHuge = kInputs + Trace::kTemps;
+  static constexpr int kTemps = Trace::kTemps + 2;
+  static constexpr int kCarries = 2 * Trace::kCarries;
+
+  template <class V>
+  using State = Peak<V>;
   template <class V>
   struct Plan {
     V peak, bootstrap;
     RLGUARD_FIELDS(peak, bootstrap);
   };
 
-  template <class At>
-  RLGUARD_INLINE static auto log_ratio(At& at) {
-    return at[kLogP] - at[kLogQ];
-  }
-
   template <class Run, class V>
-  RLGUARD_INLINE static State<V> reduce(const Params& params, const Plan<V>& /*plan*/, Run& run) {
-    State<V> state{V(0), V(-kInfinity)};
+  RLGUARD_INLINE static Peak<V> reduce(const Params& params, const Plan<V>& /*plan*/, Run& run) {
+    Peak<V> peak{V(0)};
     run.each([&](auto& at) {
-      V size = max(abs(at[kReward]), abs(at[kValue]));
-      if constexpr (kGeneral) {
-        size = max(size, abs(at[kNext]));
-        if (params.off_policy) at.clamped(abs(log_ratio(at)) > V(params.clamp));
-      }
-      at.raise(state.peak, size);
-      at.raise(state.bootstrap, at[kBootstrap]);
+      at.raise(peak.value, max(max(abs(at[kReward]), abs(at[kValue])), abs(at[kNext])));
+      if (params.off_policy) count_clamped(params, at);
     });
-    return state;
+    return peak;
   }
 
   template <class T, class W>
-  RLGUARD_INLINE static Plan<W> finish(const Params& /*params*/, const State<W>& state,
-                                       Row<Trace, W>& /*row*/) {
-    return {max(state.peak, abs(state.bootstrap)), state.bootstrap};
+  RLGUARD_INLINE static Plan<W> finish(const Params& /*params*/, const Peak<W>& peak,
+                                       Row<SplitTrace, W>& row) {
+    const W bootstrap = usable(row.in[0]);
+    return {max(peak.value, abs(bootstrap)), bootstrap};
   }
 
-  /// The results are linear in the rewards and values. So huge ones, whose partial sums could
-  /// overflow, go through a recursion of their own in a smaller unit, and the two are added.
   template <class Run, class V>
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& plan, Run& run) {
     constexpr double kUnit = 0x1p-62;
-    constexpr int kHuge = kInputs + 2;
     const V threshold(kLargest<typename Run::Real> * kUnit);
-    const MaskOf<V> has_huge = plan.peak > threshold;
-    const V largest(params.largest);
-    const auto put = [&](auto& at, V advantage, V target) RLGUARD_ALWAYS {
-      at.saturated(abs(advantage) > largest || abs(target) > largest);
-      // Not `within` alone, which may lose a propagated NaN.
-      at.put(0, select(abs(advantage) > largest, within(advantage, largest), advantage));
-      at.put(1, select(abs(target) > largest, within(target, largest), target));
-    };
-    const bool splits = any(has_huge);
+    const bool splits = any(plan.peak > threshold);
     if (splits) {
-      solve<kHuge>(
-          params, plan, run,
-          [&](V x) RLGUARD_ALWAYS { return only(abs(x) > threshold, x * V(kUnit)); },
-          [&](auto& at, V advantage, V target) RLGUARD_ALWAYS {
-            at.store_temp(kHuge, advantage * V(params.gives_parts ? 1 : 1 / kUnit));
-            at.store_temp(kHuge + 1, target * V(1 / kUnit));
-          });
+      const auto part = [&](V x) RLGUARD_ALWAYS { return only(abs(x) > threshold, x * V(kUnit)); };
+      const Recursion<V, decltype(part)> huge{params, part};
+      huge.solve(run, plan.bootstrap, kLogQ);
+      run.each([&](auto& at) RLGUARD_ALWAYS {
+        const Array<V, 2> x = huge.results(at);
+        at.store_temp(kHuge, x[0] * V(params.gives_parts ? 1 : 1 / kUnit));
+        at.store_temp(kHuge + 1, x[1] * V(1 / kUnit));
+      });
     }
-    solve<kInputs>(
-        params, plan, run,
-        [&](V x) RLGUARD_ALWAYS { return splits ? only(abs(x) <= threshold, x) : x; },
-        [&](auto& at, V advantage, V target) RLGUARD_ALWAYS {
-          if (kGeneral && params.gives_parts) return put(at, advantage, splits ? at[kHuge] : V(0));
-          put(at, splits ? advantage + at[kHuge] : advantage,
-              splits ? target + at[kHuge + 1] : target);
-        });
-  }
-
- private:
-  /// Calls `use(at, advantage, return)` for the `part` of each reward and value. It takes two
-  /// temporaries.
-  template <int kLaterValue, class Run, class V, class Part, class Use>
-  RLGUARD_INLINE static void solve(const Params& params, const Plan<V>& plan, Run& run, Part part,
-                                   Use use) {
-    constexpr int kLaterDelta = kLaterValue + 1;
-    const V gamma(params.gamma), zero(0);
-
-    struct Step {
-      V error;      ///< r + gamma V' - V.
-      V continues;  ///< gamma, or 0 at the end of an episode.
-      V rho, c, rho_pg;
-    };
-    const auto step = [&](auto& at) RLGUARD_ALWAYS {
-      V later = at[kLaterValue];
-      Step s{zero, gamma, V(1), V(1), V(1)};
-      if constexpr (kGeneral) {
-        // Products, so that a propagated NaN crosses the end of an episode as the recursion's does.
-        if (params.has_next_values) later = part(at[kNext]) + later * zero;
-        later = later * one_if<V>(at[kTerminated] == zero);
-        s.continues = only(at[kDone] == zero && at[kTerminated] == zero, gamma);
-        if (params.off_policy) {
-          const V ratio = exp_normal(within(log_ratio(at), V(params.clamp)));
-          s.rho = min(ratio, V(params.rho_bar));
-          s.c = min(ratio, V(params.c_bar));
-          s.rho_pg = min(ratio, V(params.rho_pg_bar));
-          // Retrace cuts by the next step's ratio, so the recursion carries each error times its
-          // own.
-          if (params.retrace) {
-            s.rho = V(params.lam) * s.c;
-            s.rho_pg = V(1);
-          }
-        }
-      }
-      s.error = part(at[kReward]) + gamma * later - part(at[kValue]);
-      return s;
-    };
-    const auto recursion = [&](const Step& s) RLGUARD_ALWAYS {
-      return Affine<V>{s.rho * s.error, s.continues * V(params.lam) * s.c};
-    };
-
-    run.recur(kLaterValue, part(plan.bootstrap),
-              [&](auto& at) RLGUARD_ALWAYS { return Affine<V>{part(at[kValue]), zero}; });
-    run.recur(kLaterDelta, zero, [&](auto& at) RLGUARD_ALWAYS {
-      if constexpr (kGeneral) {
-        if (params.extends) return Affine<V>{at[kLaterValue == kInputs ? kLogP : kLogQ], zero};
-      }
-      return recursion(step(at));
-    });
-    run.each([&](auto& at) RLGUARD_ALWAYS {
-      const Step s = step(at);
-      const V delta = recursion(s)(at[kLaterDelta]);
-      const V advantage =
-          params.off_policy ? s.rho_pg * (s.error + s.continues * at[kLaterDelta]) : delta;
-      use(at, advantage, (kGeneral && params.retrace ? advantage : delta) + part(at[kValue]));
+    const auto part = [&](V x) RLGUARD_ALWAYS { return only(abs(x) <= threshold, x); };
+    const Recursion<V, decltype(part)> ordinary{params, part};
+    ordinary.solve(run, plan.bootstrap, kLogP);
+    put(params, run, [&](auto& at) RLGUARD_ALWAYS -> Array<V, 2> {
+      const Array<V, 2> x = ordinary.results(at);
+      if (params.gives_parts) return {x[0], splits ? V(at[kHuge]) : V(0)};
+      return splits ? Array<V, 2>{x[0] + at[kHuge], x[1] + at[kHuge + 1]} : x;
     });
   }
 };
@@ -183,5 +275,6 @@ struct Trace : Scan {
 }  // namespace rlguard::math
 
 namespace rlguard::formulas {
-using advantages = math::FormulaList<math::Trace<false>, math::Trace<true>>;
+using advantages =
+    math::FormulaList<math::WidenedTrace<false>, math::WidenedTrace<true>, math::SplitTrace>;
 }

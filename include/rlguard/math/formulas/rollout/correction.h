@@ -15,7 +15,7 @@ struct CorrectionParams : DriftParams {
 
   bool sequence_level;
   bool banded;  ///< Outside `kept` a weight is 0; otherwise it is cut to `kept`.
-  bool rejects;
+  bool rejects_tokens, rejects_rows, has_k3_rule;
   Interval kept;
   Interval limits;  ///< For the metrics.
   Interval rules[kScopes][kStatistics];
@@ -42,8 +42,16 @@ struct CorrectionParams : DriftParams {
   }
 
   template <class T, class V>
-  RLGUARD_INLINE static Array<V, kStatistics> statistics(V y) {
-    return {-y, V(0.5) * y * y, Exponential<T, V>(y).remainder()};
+  RLGUARD_INLINE Array<V, kStatistics> statistics(V y) const {
+    return {-y, V(0.5) * y * y, has_k3_rule ? Exponential<T, V>(y).remainder() : V(0)};
+  }
+
+  template <class T, class V>
+  RLGUARD_INLINE MaskOf<V> rejects_token(V y) const {
+    const Array<V, kStatistics> k = statistics<T>(y);
+    // k2 and k3 have no lower bound.
+    const MaskOf<V> rejects = outside(rules[kToken][0], k[0]) || k[1] > V(rules[kToken][1].high);
+    return has_k3_rule ? rejects || k[2] > V(rules[kToken][2].high) : rejects;
   }
 };
 
@@ -84,10 +92,9 @@ RLGUARD_INLINE RowEvidence<V> scan_evidence(const CorrectionParams& params, Run&
     at.add(row.catastrophic, one_if<V>(at[0] - at[1] < V(params.log_veto)));
   });
   row.log_ratio = difference_sum(run, sum);
-  if (!params.rejects) return row;
+  if (!params.rejects_rows) return row;
   run.each([&](auto& at) {
-    const Array<V, 3> k = CorrectionParams::statistics<typename Run::Real>(params.log_ratio<V>(at));
-    at.add(row.rejected, one_if<V>(params.breaks(CorrectionParams::kToken, k)));
+    const Array<V, 3> k = params.statistics<typename Run::Real>(params.log_ratio<V>(at));
     repeat<3>([&](int i) {
       at.add(row.sums[i], k[i]);
       at.raise(row.peaks[i], k[i]);
@@ -168,6 +175,12 @@ struct CorrectionMetrics : TotalReduction {
   template <class Run, class V>
   RLGUARD_INLINE static State<V> reduce(const Params& params, const Plan<V>& /*plan*/, Run& run) {
     State<V> row{scan_evidence(params, run), from_fields<WeightStats<V>>([](int) { return V(0); })};
+    if (params.rejects_tokens) {
+      run.each([&](auto& at) {
+        const V y = params.log_ratio<V>(at);
+        at.add(row.evidence.rejected, one_if<V>(params.rejects_token<typename Run::Real>(y)));
+      });
+    }
     if (params.sequence_level) return row;
     run.each([&](auto& at) {
       const V raw = exp_normal(params.log_ratio<V>(at));
@@ -268,7 +281,10 @@ struct CorrectionWeights : RowReduction, Speculative {
 
   template <class Run, class V>
   RLGUARD_INLINE static State<V> reduce(const Params& params, const Plan<V>& /*plan*/, Run& run) {
-    return scan_evidence(params, run);
+    const bool judges_rows =
+        params.sequence_level || params.rejects_rows || params.log_veto > -kInfinity;
+    return judges_rows ? scan_evidence(params, run)
+                       : from_fields<State<V>>([](int) { return V(0); });
   }
 
   template <class T, class W>
@@ -287,12 +303,9 @@ struct CorrectionWeights : RowReduction, Speculative {
     run.each([&](auto& at) {
       const V y = params.log_ratio<V>(at);
       at.put(0, params.sequence_level ? plan.factor : params.weight(exp_normal(y)) * plan.factor);
-      V trains = plan.trains;
-      if (params.rejects) {
-        trains =
-            only(!params.breaks(Params::kToken, Params::statistics<typename Run::Real>(y)), trains);
-      }
-      at.put(1, trains);
+      at.put(1, params.rejects_tokens
+                    ? unless(params.rejects_token<typename Run::Real>(y), plan.trains)
+                    : plan.trains);
     });
   }
 };

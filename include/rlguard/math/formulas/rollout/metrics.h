@@ -79,9 +79,12 @@ struct RolloutMetrics : TotalReduction {
     enum Temp : uint8_t { kTrained = kInputs, kRolledOut, kDistance };
     const V limit(params.clamp), log_veto(params.log_veto), ceiling(80);
     V trained(0), rolled_out(0), sum(0), k3(0), chi2(0), catastrophic(0);
+    const auto probability = [&](V log_prob) RLGUARD_ALWAYS {
+      return with_underflow<typename Run::Real>(log_prob, exp_normal(min(log_prob, ceiling)));
+    };
     run.each([&](auto& at) {
-      at.store_temp(kTrained, exp(min(at[0], ceiling)));
-      at.store_temp(kRolledOut, exp(min(at[1], ceiling)));
+      at.store_temp(kTrained, probability(at[0]));
+      at.store_temp(kRolledOut, probability(at[1]));
       at.add(trained, at[0]);
       at.add(rolled_out, at[1]);
     });

@@ -10,15 +10,19 @@ namespace rlguard::math {
 struct DivergenceParams {
   double largest_p, largest_q;  ///< Of the logits' dtypes.
   bool jensen_shannon;
-  double beta = 0.5;  ///< The share of p in Jensen and Shannon's mixture m.
+  double beta = 0.5;           ///< The share of p in Jensen and Shannon's mixture m.
+  bool q_is_constant = false;  ///< It needs no gradient, which saves KL an exponential.
 };
 
-template <class V, int N>
-RLGUARD_INLINE Array<Softmax<V>, N> merge(const Array<Softmax<V>, N>& a,
-                                          const Array<Softmax<V>, N>& b) {
-  Array<Softmax<V>, N> merged{};
-  repeat<N>([&](int k) { merged[k] = merge(a[k], b[k]); });
-  return merged;
+template <class V>
+struct TwoSoftmaxes {
+  Softmax<V> p, q;
+  RLGUARD_FIELDS(p, q);
+};
+
+template <class V>
+RLGUARD_INLINE TwoSoftmaxes<V> merge(const TwoSoftmaxes<V>& a, const TwoSoftmaxes<V>& b) {
+  return {merge(a.p, b.p), merge(a.q, b.q)};
 }
 
 /// Row outputs: `high` and `sum` of each side; NaN in a bad row.
@@ -29,29 +33,32 @@ struct Normalizers : LogitReduction {
   using Params = DivergenceParams;
 
   template <class V>
-  using State = Array<Softmax<V>, kSides>;
+  using State = std::conditional_t<kSides == 2, TwoSoftmaxes<V>, Softmax<V>>;
 
   template <class Run, class V>
   RLGUARD_INLINE static State<V> reduce(const Params& params, const Nothing<V>& /*plan*/,
                                         Run& run) {
-    State<V> sides{};
-    sides[0] = scan_softmax(run, InputLogits{0}, 0, V(1), V(-params.largest_p));
-    if constexpr (kSides == 2)
-      sides[1] = scan_softmax(run, InputLogits{1}, 1, V(1), V(-params.largest_q));
-    return sides;
+    const Softmax<V> p = scan_softmax(run, InputLogits{0}, 0, V(1), V(-params.largest_p));
+    if constexpr (kSides == 2) {
+      return {p, scan_softmax(run, InputLogits{1}, 1, V(1), V(-params.largest_q))};
+    } else {
+      return p;
+    }
   }
 
   template <class T, class W>
   RLGUARD_INLINE static void finish(const Params& params, const State<W>& sides,
                                     Row<Normalizers, W>& row) {
-    BadValue<W> fault = sides[0].fault(W(-params.largest_p), 0);
-    if constexpr (kSides == 2)
-      fault = first_fault<W>(fault, sides[1].fault(W(-params.largest_q), 1));
-    const W mark = only(epilogue(row, fault), W(kNan));
-    repeat<kSides>([&](int k) {
-      row.out[2 * k] = sides[k].high + mark;
-      row.out[2 * k + 1] = sides[k].sum + mark;
-    });
+    const W lowest_p(-params.largest_p), lowest_q(-params.largest_q);
+    if constexpr (kSides == 2) {
+      const auto& [p, q] = sides;
+      const W mark =
+          only(epilogue(row, first_fault<W>(p.fault(lowest_p, 0), q.fault(lowest_q, 1))), W(kNan));
+      row.out = {p.high + mark, p.sum + mark, q.high + mark, q.sum + mark};
+    } else {
+      const W mark = only(epilogue(row, sides.fault(lowest_p, 0)), W(kNan));
+      row.out = {sides.high + mark, sides.sum + mark};
+    }
   }
 };
 
@@ -200,9 +207,13 @@ struct DivergenceGradient : OverLogits<Map> {
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& plan, Run& run) {
     using Pair = TokenPair<typename Run::Real, V>;
     const typename Pair::Sides sides(plan.halves);
+    const auto put_side = [&](auto& at, int k, V gradient) RLGUARD_ALWAYS {
+      const V lowest(k == 0 ? -params.largest_p : -params.largest_q);
+      at.put(k, only(at[k] > lowest, gradient) + plan.mark);
+    };
     const auto put = [&](auto& at, V of_p, V of_q) RLGUARD_ALWAYS {
-      at.put(0, only(at[0] > V(-params.largest_p), of_p) + plan.mark);
-      at.put(1, only(at[1] > V(-params.largest_q), of_q) + plan.mark);
+      put_side(at, 0, of_p);
+      put_side(at, 1, of_q);
     };
     if (params.jensen_shannon) {
       return run.each([&](auto& at) {
@@ -212,10 +223,15 @@ struct DivergenceGradient : OverLogits<Map> {
             pair.q() * (logs[1] - plan.of_q) * plan.incoming);
       });
     }
+    const auto of_p = [&](const Pair& pair) RLGUARD_ALWAYS {
+      return (pair.p() * pair.half_log_ratio() - pair.p() * plan.of_p) * plan.incoming * V(2);
+    };
+    if (params.q_is_constant) {
+      return run.each([&](auto& at) { put_side(at, 0, of_p(Pair(params, sides, at[0], at[1]))); });
+    }
     run.each([&](auto& at) {
       const Pair pair(params, sides, at[0], at[1]);
-      const V half = pair.p() * pair.half_log_ratio() - pair.p() * plan.of_p;
-      put(at, half * plan.incoming * V(2), (pair.q() - pair.p()) * plan.incoming);
+      put(at, of_p(pair), (pair.q() - pair.p()) * plan.incoming);
     });
   }
 };
