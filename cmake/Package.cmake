@@ -36,6 +36,8 @@ set_target_properties(rlguard_scalar PROPERTIES EXPORT_NAME scalar)
 install(TARGETS rlguard rlguard_scalar EXPORT rlguardTargets INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 install(EXPORT rlguardTargets NAMESPACE rlguard:: DESTINATION "${package_dir}")
 install(DIRECTORY include/ TYPE INCLUDE)
+install(FILES README.md CHANGELOG.md TYPE DOC)
+install(DIRECTORY docs TYPE DOC FILES_MATCHING PATTERN "*.md" PATTERN "*.png")
 install(FILES "$<TARGET_FILE_DIR:rlguard>/rlguard-build.json" TYPE LIB)
 # What the kernels of a user's loss are built from.
 set(internal "${CMAKE_INSTALL_INCLUDEDIR}/rlguard/internal")

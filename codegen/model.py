@@ -55,6 +55,7 @@ class Result:
     name: str
     doc: str
     fields: Sequence[Field]
+    is_loss: bool = False  # Then it has `backward`.
 
 
 @dataclass(frozen=True)

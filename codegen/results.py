@@ -30,6 +30,7 @@ LOSS = Result(
     "Loss",
     "A loss and its metrics.",
     [VALUE, Field("valid", 'Only with the reduction "none".', "optional", True), METRICS, HEALTH],
+    is_loss=True,
 )
 ADVANTAGES = Result(
     "Advantages",

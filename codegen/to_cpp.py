@@ -60,7 +60,12 @@ def results_header(results: Iterable[Result]) -> str:
         default = "" if field.default is None else f" = {field.default}"
         return f"{_FIELD_TYPES.get(field.kind, 'at::Tensor')} {field.name}{default}", field.doc
 
-    structs = [_comment(r.doc) + _struct(r.name, map(member, r.fields)) for r in results]
+    def struct(result: Result) -> str:
+        backward = ("void backward() const { value.backward(); }", "Short for `value.backward()`.")
+        members = [*map(member, result.fields), *([backward] if result.is_loss else [])]
+        return _comment(result.doc) + _struct(result.name, members).replace("};\n};", "}\n};")
+
+    structs = [struct(result) for result in results]
     return '#pragma once\n\n#include "rlguard/types.h"\n\n' + _namespace("rlguard", structs)
 
 

@@ -24,6 +24,11 @@ from rlguard._library import call, ops
 from rlguard._packing import call_packed
 from rlguard._shards import group_name
 """
+_BACKWARD = '''
+    def backward(self) -> None:
+        """Short for `value.backward()`."""
+        torch.autograd.backward(self.value)
+'''
 _FIELD_TYPES = {
     "tensor": "Tensor",
     "optional": "Tensor | None",
@@ -52,6 +57,7 @@ def results_module(results: Iterable[Result]) -> str:
         for field in result.fields:
             default = "" if field.default is None else f" = {field.default}"
             text += f"    {field.name}: {_FIELD_TYPES[field.kind]}{default}\n"
+        text += _BACKWARD if result.is_loss else ""
     return text
 
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ _FIND = "import importlib.util as u; print(u.find_spec('torch').submodule_search
 
 
 def _users_python() -> Path:
-    if "UV" not in os.environ or sys.prefix != os.environ.get("VIRTUAL_ENV"):
+    is_uvs = "UV" in os.environ and sys.prefix == os.environ.get("VIRTUAL_ENV")
+    if not is_uvs or find_spec("torch"):
         return Path(sys.executable)
     # uv builds in an environment of its own, and does not say which one it installs into.
     folders = [Path(folder) for folder in os.get_exec_path()[1:]]

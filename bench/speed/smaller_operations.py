@@ -54,6 +54,12 @@ def _running_normalize(x: Tensor) -> Tensor:
     return stats.normalize(x).value
 
 
+def _running_update(x: Tensor) -> tuple[Tensor, Tensor]:
+    stats = rlguard.RunningStats(device=x.device)
+    stats.update(x)
+    return stats.mean, stats.var
+
+
 def _tanh_normal(u: Tensor, loc: Tensor, scale: Tensor) -> Tensor:
     normal = -(((u - loc) / scale).square()) / 2 - scale.log() - math.log(2 * math.pi) / 2
     return normal - 2 * (math.log(2) - u - torch.nn.functional.softplus(-2 * u))
@@ -109,6 +115,12 @@ SCREEN = _eager(
     lambda data: (*data.log_probs(), data.mask()),
     lambda x, y, mask: rlguard.screen([x, y], mask).valid[0].float(),
     lambda x, y, mask: (x.isfinite() & y.isfinite() & mask.bool())[0].float(),
+)
+RUNNING_UPDATE = _eager(
+    "RunningStats update",
+    lambda data: (data.normal(),),
+    _running_update,
+    lambda x: (x.mean(), x.var(correction=0)),
 )
 RUNNING_STATS = _eager(
     "RunningStats update + normalize",

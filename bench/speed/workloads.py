@@ -81,7 +81,8 @@ WORKLOADS = [
     Workload(small.CATEGORICAL_JS, LOGITS),
     Workload(small.LINEAR_LOG_PROBS, Layout((32_768, 256))),
     Workload(small.HALF_MASKED_HEAD, Layout((32_768, 256)), speedup=1.6),
-    Workload(small.RUNNING_STATS, TOKENS, speedup=2),
+    Workload(small.RUNNING_UPDATE, TOKENS, speedup=2),
+    Workload(small.RUNNING_STATS, TOKENS),
     *(Workload(operation, Layout((4096, 1024))) for operation in (small.RETURNS, small.VTRACE)),
     *(
         Workload(operation, TOKENS)

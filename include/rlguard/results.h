@@ -30,6 +30,8 @@ struct Loss {
   at::Tensor valid;
   Metrics metrics;
   Health health;
+  /// Short for `value.backward()`.
+  void backward() const { value.backward(); }
 };
 
 /// Importance weights and their metrics.

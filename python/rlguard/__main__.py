@@ -49,7 +49,8 @@ def _check_node() -> int:
 
 def main(arguments: list[str] | None = None) -> int:
     """Gives the exit status."""
-    parser = argparse.ArgumentParser(prog="python -m rlguard", description=__doc__)
+    manual = f"The manual begins at {Path(__file__).parent / 'share/doc/rlguard/README.md'}"
+    parser = argparse.ArgumentParser(prog="python -m rlguard", description=__doc__, epilog=manual)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("check", help="run known-answer tests on the CPU and each GPU")
     explain = commands.add_parser("explain", help="print the report of each saved step")

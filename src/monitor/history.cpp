@@ -155,7 +155,8 @@ at::Tensor History::excuse_overflow(const at::Tensor& level) const {
       int64_t{kOverflow});
 }
 
-at::Tensor History::advance(const Readings& now, const at::Tensor& sites, const Outcome& outcome) {
+at::Tensor History::advance(const Readings& now, const at::Tensor& sites,
+                            const at::Tensor& is_first_real, const Outcome& outcome) {
   const at::Tensor& level = outcome.level;
   const at::Tensor passes = level.le(int64_t{kWarning}), faulty = level.eq(int64_t{kFault});
   const at::Tensor garbled = faulty.logical_and(outcome.garbled);
@@ -176,7 +177,7 @@ at::Tensor History::advance(const Readings& now, const at::Tensor& sites, const 
   const auto by_site = [&](const at::Tensor& rows) { return largest_by_site(rows, sites); };
   // The warm-up begins again with a tensor's first real gradient.
   const at::Tensor wakes =
-      by_site(first_real(now, sites).logical_and(passes).unsqueeze(1).to(each.scalar_type())).gt(0);
+      by_site(is_first_real.logical_and(passes).unsqueeze(1).to(each.scalar_type())).gt(0);
   memory_ = memory_.masked_fill(wakes, 0);
   seen_ = seen_.masked_fill(wakes.squeeze(1), 0);
   const at::Tensor enters = by_site(usable.unsqueeze(1).to(each.scalar_type())).gt(0);

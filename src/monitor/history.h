@@ -45,7 +45,8 @@ class History {
   at::Tensor excuse_overflow(const at::Tensor& level) const;
 
   /// Ends a step. Gives its Sequel.
-  at::Tensor advance(const Readings& now, const at::Tensor& sites, const Outcome& outcome);
+  at::Tensor advance(const Readings& now, const at::Tensor& sites, const at::Tensor& is_first_real,
+                     const Outcome& outcome);
 
   void save(StateDict& state, int64_t count);
   /// Changes nothing if it throws.

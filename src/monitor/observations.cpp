@@ -97,8 +97,8 @@ void Observations::judge(const History& history, const at::Tensor& loss_scale) {
     const at::Tensor is_known = found_.bad().masked_fill(is_repeat, 0).any();
     found_.faults().masked_fill_(is_repeat.logical_and(is_known), 0);
   }
-  assessment_ =
-      history.assess(readings_, device_sites_, history.first_real(readings_, device_sites_));
+  first_real_ = history.first_real(readings_, device_sites_);
+  assessment_ = history.assess(readings_, device_sites_, first_real_);
 
   // An activation's gradient varies too much for a finite one to stop a step by itself.
   const at::Tensor limits =

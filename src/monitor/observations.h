@@ -31,6 +31,7 @@ class Observations {
 
   const Readings& readings() const { return readings_; }
   const at::Tensor& sites() const { return device_sites_; }
+  const at::Tensor& first_real() const { return first_real_; }
   at::Tensor misshapen() const { return assessment_.misshapen.any(); }
   at::Tensor garbled() const { return assessment_.garbled.any(); }
   /// Bool: the fault was there before any repeat, and so before ranks mixed their gradients.
@@ -54,7 +55,7 @@ class Observations {
 
   ops::Magnitudes found_;
   Readings readings_;
-  at::Tensor device_sites_, device_roles_, levels_, own_faults_;
+  at::Tensor device_sites_, device_roles_, levels_, own_faults_, first_real_;
   Assessment assessment_;
 };
 

@@ -256,8 +256,9 @@ class Sentinel::Core {
     record[kTest].masked_fill_(scale.isnan().logical_and(record[kLevel].eq(int64_t{kFault})),
                                int64_t{kScaleTest});
     const at::Tensor anywhere = all.slice(1, kVerdictWords).any(0);
-    record[kSequel].copy_(history_.advance(
-        seen.readings(), seen.sites(), {record[kLevel], anywhere[0], anywhere[1], anywhere[2]}));
+    record[kSequel].copy_(
+        history_.advance(seen.readings(), seen.sites(), seen.first_real(),
+                         {record[kLevel], anywhere[0], anywhere[1], anywhere[2]}));
     return verdict_of(record, seen.health());
   }
 

@@ -70,6 +70,29 @@ def test_the_readmes_cpp_compiles_and_does_what_it_says(prefix, tmp_path, shell)
     assert after.splitlines()[-1].removeprefix("// ") in warning
 
 
+def test_the_cpp_of_the_guard_and_of_explain_runs(prefix, tmp_path, shell):
+    (guard,), (explain,) = (
+        snippets.blocks(snippets.ROOT / f"docs/{page}.md", "cpp") for page in ("guard", "nan")
+    )
+    write_trainer(tmp_path)
+    (tmp_path / "main.cpp").write_text(f"""
+        #include <rlguard/rlguard.h>
+        #include <torch/torch.h>
+        #include <iostream>
+        int main() {{
+          torch::nn::Linear model(3, 2);
+          torch::optim::SGD optimizer(model->parameters(), 0.1);
+          const auto batch = torch::ones({{4, 3}});
+          const auto loss_of = [&](auto x) {{ return (model(x).abs() * -1).sqrt().sum(); }};
+          {guard}
+          {explain}
+          return model->weight.isfinite().all().item<bool>() ? 0 : 1;
+        }}""")
+    output = shell(snippets.marked("run: trainer"), tmp_path, PREFIX=prefix)
+    assert "the step was skipped" in output
+    assert "aten::sqrt" in output
+
+
 def test_the_archive_holds_the_installed_package(prefix):
     (archive,) = prefix.parent.glob("rlguard-*-torch*.tar.gz")
     with tarfile.open(archive) as files:

@@ -43,6 +43,7 @@ def with_wheel(wheel, clean_python, shell):
 def test_the_wheel_is_typed_and_requires_torch_alone(wheel):
     with zipfile.ZipFile(wheel) as files:
         assert "rlguard/py.typed" in files.namelist()
+        assert "rlguard/share/doc/rlguard/docs/nan.md" in files.namelist()
         (metadata,) = (
             files.read(name).decode() for name in files.namelist() if name.endswith("/METADATA")
         )

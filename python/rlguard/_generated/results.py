@@ -5,6 +5,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from rlguard._health import Health
@@ -47,6 +48,10 @@ class Loss:
     valid: Tensor | None
     metrics: dict[str, Tensor]
     health: Health
+
+    def backward(self) -> None:
+        """Short for `value.backward()`."""
+        torch.autograd.backward(self.value)
 
 
 @dataclass(frozen=True, eq=False)

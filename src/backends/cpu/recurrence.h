@@ -7,17 +7,17 @@
 namespace rlguard::cpu::RLGUARD_TARGET {
 
 template <class T>
-HWY_INLINE Lanes<T> from_lanes(Lanes<T> x, int first, int step) {
-  const hn::RebindToSigned<Tag<T>> ints;
-  const auto indices = step == 0 ? hn::Set(ints, first)
-                                 : hn::And(hn::Iota(ints, first), hn::Set(ints, kLanes<T> - 1));
-  return hn::TableLookupLanes(x.raw, hn::IndicesFromVec(Tag<T>(), indices));
+HWY_INLINE Lanes<T> first_lane(Lanes<T> x) {
+  return Lanes<T>::broadcast(hn::GetLane(x.raw));
 }
 
 /// Each lane takes the value `reach` lanes on, or `beyond` if there is none.
 template <class T>
 HWY_INLINE Lanes<T> lanes_ahead(Lanes<T> x, int reach, Lanes<T> beyond) {
-  return select(Lanes<T>::iota() < Lanes<T>(kLanes<T> - reach), from_lanes(x, reach, 1), beyond);
+  const hn::RebindToSigned<Tag<T>> ints;
+  const auto indices = hn::And(hn::Iota(ints, reach), hn::Set(ints, kLanes<T> - 1));
+  const Lanes<T> turned = hn::TableLookupLanes(x.raw, hn::IndicesFromVec(Tag<T>(), indices));
+  return select(Lanes<T>::iota() < Lanes<T>(kLanes<T> - reach), turned, beyond);
 }
 
 /// Gives each lane's x, and moves `x` from past the vector to its start. Across rows, each lane is
@@ -31,7 +31,7 @@ HWY_INLINE V step_back(math::Affine<Lanes<T>> map, Lanes<T>& x, bool across) {
         {lanes_ahead(map.offset, 1 << round, V(0)), lanes_ahead(map.gain, 1 << round, V(1))});
   });
   // The next vector then waits for one multiply-add, and for no shuffle.
-  const math::Affine<V> whole{from_lanes(map.offset, 0, 0), from_lanes(map.gain, 0, 0)};
+  const math::Affine<V> whole{first_lane(map.offset), first_lane(map.gain)};
   return map(std::exchange(x, whole(x)));
 }
 

@@ -54,6 +54,13 @@ void check_episode_flags(const Call& call, const Input& flags, const at::Tensor&
 void check_time_limits(const Call& call, const Job& job, const Extras& extras) {
   const at::Tensor &done = extras.done.tensor, &terminated = extras.terminated.tensor;
   if (!done.defined() || done.is_same(terminated) || extras.next_values.tensor.defined()) return;
+  if (reads_without_waiting(done)) {
+    // Most calls have none but at the ends of their rows, and finding the episodes takes long.
+    at::Tensor limits = done.ne(0).gt(terminated.ne(0));
+    if (job.inputs[Slots::kBootstrap].tensor.defined() && !job.offsets.defined() && done.dim() > 0)
+      limits = limits.slice(job.row_dim(), 0, -1);
+    if (!limits.any().item<bool>()) return;
+  }
   call.check_flags(Episodes(job, false).open_time_limits().to(at::kChar).neg(),
                    kernels::Culprit::kTimeLimit);
 }

@@ -128,6 +128,45 @@ TEST_P(Scans, WithoutFlagsABadStepDropsItsRow) {
   }
 }
 
+// Rows that are long and whole enough for the CPU's fast path, along and across.
+TEST_P(Scans, LookingAheadCrossesRunsAndTiles) {
+  constexpr int64_t kRows = 16, kSteps = 4352;
+  const at::Tensor rewards = normal({kRows, kSteps}, 1).mul(4).round().to(at::kFloat);
+  const at::Tensor values = normal({kRows, kSteps}, 2).mul(4).round().to(at::kFloat);
+  const at::Tensor sums = rewards.flip(1).cumsum(1).flip(1);
+  for (const int64_t steps : {1, 5, 16, 17}) {
+    // Small whole numbers, so every sum is exact.
+    const at::Tensor expected = sums.clone();
+    expected.slice(1, 0, -steps).add_(values.sub(sums).slice(1, steps));
+    expected.slice(1, -steps).add_(3);
+    for (const int64_t dim : {1, 0}) {
+      const auto laid = [&](const at::Tensor& x) { return place(x.movedim(1, dim).contiguous()); };
+      const Advantages out =
+          gae(laid(rewards), laid(values), {}, {.bootstrap = 3.0, .dim = dim, .steps = steps});
+      EXPECT_TRUE(out.returns.equal(laid(expected))) << steps << " steps along " << dim;
+    }
+  }
+}
+
+TEST_P(Scans, ASaturatedOrPropagatedStepFarAlongARowReachesItsStart) {
+  const at::Tensor rewards = place(normal({1024}, 1).mul(0).to(at::kFloat));
+  rewards.slice(0, 600, 602).fill_(3e38);
+  const Advantages out = discounted_returns(rewards);
+  EXPECT_EQ(counts_of(out.health).saturated, 601);
+  EXPECT_TRUE(equals(out.value.slice(0, 0, 1), {kFloatMax}));
+  rewards[1000].fill_(kNan);
+  const at::Tensor value =
+      gae(rewards, rewards, {}, {.on_nonfinite = "propagate", .steps = 2}).value;
+  EXPECT_EQ(value.isnan().sum().item<int64_t>(), 1001);
+}
+
+TEST_P(Scans, AWideMaskMayHoldIdsWhoseLowByteIsZero) {
+  for (const at::ScalarType dtype : {at::kInt, at::kLong, at::kFloat, at::kDouble}) {
+    const Advantages out = discounted_returns(vec({1, 2, 4, 8}), vec({256, -0.0, 1, 65536}, dtype));
+    EXPECT_TRUE(equals(out.value, {13, 0, 12, 8})) << dtype;
+  }
+}
+
 TEST_P(Scans, ALongRowWithHolesLosesNoAccuracy) {
   constexpr int64_t kSteps = 20'011;
   // Exact in float32, so that the bound is the same on every device.

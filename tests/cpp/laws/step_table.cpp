@@ -347,6 +347,9 @@ std::vector<Operation> other_variations() {
                 .flags = {.done_every = 7, .terminated_every = 21},
                 .steps = 3}),
       scan_row("four_steps", {.gamma = 0.99}, {.values = true, .steps = 4}),
+      scan_row("steps_of_a_whole_pass", {.gamma = 0.99}, {.values = true, .steps = 16}),
+      scan_row("steps_of_three_passes", {.gamma = 0.99, .lam = 0.95},
+               {.values = true, .bootstrap = true, .flags = {.done_every = 50}, .steps = 35}),
   };
 }
 
