@@ -57,7 +57,7 @@ class GuardedMath final : public RlMath {
   HealthByInput take_health() { return std::exchange(health_, {}); }
 
  private:
-  rlguard::RunningStats observation_stats_{{maze::kFeatures}};
+  rlguard::RunningStats observation_stats_ = rlguard::RunningStats({maze::kFeatures});
   HealthByInput health_;
 };
 

@@ -241,10 +241,11 @@ void bind_replay(torch::Library& library) {
       .def("advance", [](Self self, const at::Tensor& readings, const at::Tensor& sites,
                          const at::Tensor& level) {
         const monitor::Readings now = Replay::columns(readings);
-        const monitor::Assessment found =
-            self->history.assess(now, sites, self->history.first_real(now, sites));
+        const at::Tensor first_real = self->history.first_real(now, sites);
+        const monitor::Assessment found = self->history.assess(now, sites, first_real);
         self->history.advance(
-            now, sites, {level, now.peak.gt(0).any(), found.misshapen.any(), found.garbled.any()});
+            now, sites, first_real,
+            {level, now.peak.gt(0).any(), found.misshapen.any(), found.garbled.any()});
       });
 }
 

@@ -169,3 +169,9 @@ def test_normalize_can_be_differentiated_after_an_update():
     stats.update(torch.tensor([100.0]))
     value.sum().backward()
     assert x.grad.tolist() == [0.5, 0.5]
+
+
+def test_a_loss_has_backward():
+    x = torch.ones(4, requires_grad=True)
+    rlguard.aggregate(x).backward()
+    assert x.grad.tolist() == [0.25] * 4
