@@ -47,7 +47,7 @@ RLGUARD_INLINE Moments<V> reduce_moments(Run& run, int k) {
   const V share = V(1) / count;
 
   V first(0), second(0);
-  const auto add_deviations = [&](V from) {
+  const auto add_deviations = [&](V from) RLGUARD_ALWAYS {
     first = second = V(0);
     run.each([&](auto& at) {
       const V deviation = at.if_used(at[k] * unit - from);
