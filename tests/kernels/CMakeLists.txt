@@ -4,6 +4,10 @@ set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-re
 # Null and size checks on each inlined reference double the build, and find nothing that ASan misses.
 set(sanitized ${sanitizers} -fno-sanitize=null,object-size,vptr,pointer-overflow
     -fno-sanitize-address-use-after-scope -O1)
+# Under a sanitizer, GCC gives this warning for branches that cannot be taken.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  list(APPEND sanitized -Wno-maybe-uninitialized)
+endif()
 
 # It runs on every subject that has raw kernels.
 target_sources(rlguard_suites PRIVATE half_test.cpp)
