@@ -14,11 +14,11 @@ namespace {
 using Interval = math::CorrectionParams::Interval;
 
 template <class C>
-Job drift_job(const C& call, at::Tensor mask) {
+Job drift_job(const C& call, const at::Tensor& mask) {
   return packed(call, {.guard = call.guard(),
                        .float64 = has_float64({call.log_probs, call.rollout_log_probs}),
                        .pooled = true,
-                       .mask = std::move(mask),
+                       .mask = mask,
                        .inputs = {call.log_probs, call.rollout_log_probs},
                        .group = call.group()});
 }

@@ -111,7 +111,7 @@ RLGUARD_INLINE S merge_unless_empty(const S& a, V a_size, const S& b, V b_size) 
     // A branch does not keep both sides in registers until the merge is done.
     return b_size > 0 ? (a_size > 0 ? merge(a, b) : b) : a;
   } else {
-    const S both = merge(a, b);
+    S both = merge(a, b);
     if (!any(!(min(a_size, b_size) > V(0)))) return both;
     return select_fields<V>(b_size > V(0), select_fields<V>(a_size > V(0), both, b), a);
   }
