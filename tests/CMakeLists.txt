@@ -34,7 +34,11 @@ target_include_directories(rlguard_tests PRIVATE .)
 target_link_libraries(rlguard_tests PRIVATE ${library_links})
 
 if(RLGUARD_INSTALL)
-  set_target_properties(rlguard_tests PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  # The link path leaves out a torch inside the checkout, as in .venv.
+  get_target_property(torch_libraries rlguard_torch_core INTERFACE_LINK_LIBRARIES)
+  list(GET torch_libraries 0 torch_library)
+  cmake_path(GET torch_library PARENT_PATH torch_folder)
+  set_target_properties(rlguard_tests PROPERTIES INSTALL_RPATH "${torch_folder}" INSTALL_RPATH_USE_LINK_PATH ON)
   install(TARGETS rlguard_tests RUNTIME COMPONENT laws EXCLUDE_FROM_ALL)
 endif()
 
