@@ -51,8 +51,9 @@ def _namespace(name: str, parts: Iterable[str]) -> str:
     return f"namespace {name} {{\n\n" + "\n".join(parts) + f"\n}}  // namespace {name}\n"
 
 
-def _struct(name: str, members: Iterable[tuple[str, str]]) -> str:
-    return f"struct {name} {{\n" + "".join(f"{_comment(d)}{m};\n" for m, d in members) + "};\n"
+def _struct(name: str, members: Iterable[tuple[str, str]], methods: str = "") -> str:
+    fields = "".join(f"{_comment(d)}{m};\n" for m, d in members)
+    return f"struct {name} {{\n{fields}{methods}}};\n"
 
 
 def results_header(results: Iterable[Result]) -> str:
@@ -60,12 +61,11 @@ def results_header(results: Iterable[Result]) -> str:
         default = "" if field.default is None else f" = {field.default}"
         return f"{_FIELD_TYPES.get(field.kind, 'at::Tensor')} {field.name}{default}", field.doc
 
-    def struct(result: Result) -> str:
-        backward = ("void backward() const { value.backward(); }", "Short for `value.backward()`.")
-        members = [*map(member, result.fields), *([backward] if result.is_loss else [])]
-        return _comment(result.doc) + _struct(result.name, members).replace("};\n};", "}\n};")
-
-    structs = [struct(result) for result in results]
+    backward = "/// Short for `value.backward()`.\nvoid backward() const { value.backward(); }\n"
+    structs = [
+        _comment(r.doc) + _struct(r.name, map(member, r.fields), backward if r.is_loss else "")
+        for r in results
+    ]
     return '#pragma once\n\n#include "rlguard/types.h"\n\n' + _namespace("rlguard", structs)
 
 

@@ -50,11 +50,7 @@ class _Flattener:
 
 def call_packed(op: Any, per_token: Sequence[int], *args: Any) -> Any:
     """Calls an operator with ``offsets``. Jagged input makes the ``per_token`` results jagged."""
-    first = args[0]
-    if type(first) is Tensor and not first.is_nested:
-        return call(op, *args)
-    if isinstance(first, list) and first:
-        first = first[0]
+    first = args[0][0] if isinstance(args[0], list) and args[0] else args[0]
     if not _is_nested(first):
         return call(op, *args)
     flat = _Flattener(op, first)
