@@ -42,31 +42,37 @@ target_include_directories(rlguard INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE
 target_link_options(rlguard PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 
 # Torch's headers take longer to compile than most of these files, so they are compiled in batches.
-foreach(folder core backends/portable runtime generated ops api explain monitor bindings)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS "src/${folder}/*.cpp")
-  list(FILTER sources EXCLUDE REGEX portable/formulas.cpp)
-  list(APPEND ops_sources ${sources})
-  string(REGEX REPLACE "core|backends/portable" runtime batch ${folder})
-  string(REGEX REPLACE "api|bindings" monitor batch ${batch})
-  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${batch})
-endforeach()
-rlguard_add_part(rlguard ops SOURCES ${ops_sources} OPTIONS $<$<CONFIG:Release>:-O2>
-                 LINK rlguard_torch_core rlguard_fmt)
-set_target_properties(rlguard_ops PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+function(rlguard_add_batches part level)
+  foreach(folder IN LISTS ARGN)
+    file(GLOB_RECURSE sources CONFIGURE_DEPENDS "src/${folder}/*.cpp")
+    list(FILTER sources EXCLUDE REGEX portable/formulas.cpp)
+    list(APPEND all ${sources})
+    string(REGEX REPLACE "core|backends/portable" runtime batch ${folder})
+    string(REGEX REPLACE "api|explain|bindings" monitor batch ${batch})
+    set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${batch})
+  endforeach()
+  rlguard_add_part(rlguard ${part} SOURCES ${all} OPTIONS $<$<CONFIG:Release>:${level}>
+                   LINK rlguard_torch_core rlguard_fmt)
+  set_target_properties(rlguard_${part} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+endfunction()
+# These run once in a training step, or more seldom.
+rlguard_add_batches(monitor -O1 api explain monitor bindings)
+rlguard_add_batches(ops -O2 core backends/portable runtime generated ops)
 # Its time goes into ATen calls, so optimising all these templates would only slow the build.
 rlguard_add_part(rlguard portable SOURCES src/backends/portable/formulas.cpp OPTIONS -O0
                  LINK rlguard_torch_core)
-rlguard_add_cpu_kernels(rlguard TARGETS ${rlguard_built_cpu_targets})
-rlguard_add_cuda_kernels(rlguard)
+
+# Ninja starts jobs in this order, so the many short ones of the kernels fill the cores at the end.
+if(RLGUARD_BUILD_EXAMPLES)
+  add_subdirectory(examples)
+endif()
+add_subdirectory(src/backends)
 
 include(cmake/Package.cmake)
 
 if(RLGUARD_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
-endif()
-if(RLGUARD_BUILD_EXAMPLES)
-  add_subdirectory(examples)
 endif()
 if(RLGUARD_BUILD_BENCH)
   add_subdirectory(bench/speed bench)

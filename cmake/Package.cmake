@@ -41,7 +41,7 @@ install(DIRECTORY docs TYPE DOC FILES_MATCHING PATTERN "*.md" PATTERN "*.png")
 install(FILES "$<TARGET_FILE_DIR:rlguard>/rlguard-build.json" TYPE LIB)
 # What the kernels of a user's loss are built from.
 set(internal "${CMAKE_INSTALL_INCLUDEDIR}/rlguard/internal")
-install(DIRECTORY src/backends DESTINATION "${internal}" REGEX "/(portable|.clang-tidy)$" EXCLUDE)
+install(DIRECTORY src/backends DESTINATION "${internal}" REGEX "/(portable|.clang-tidy|CMakeLists.txt)$" EXCLUDE)
 get_target_property(highway_dirs rlguard_highway INTERFACE_INCLUDE_DIRECTORIES)
 list(GET highway_dirs 0 highway_dir)
 install(DIRECTORY "${highway_dir}/hwy" DESTINATION "${internal}" FILES_MATCHING PATTERN "*.h")

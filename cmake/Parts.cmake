@@ -9,6 +9,11 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC otherwise leaves a record of more than a few vectors in memory. Its -O3 doubles the build time
   # for nothing but the vectorised conversion loops.
   list(APPEND rlguard_flags --param=sra-max-scalarization-size-Ospeed=4096 -fvect-cost-model=dynamic)
+  # It would also keep an inner loop's sum in memory, and forget `flatten` in a function that it clones.
+  list(APPEND rlguard_flags -fira-region=all -fno-ipa-sra)
+  # Formulas are vectors already. These passes gain them nothing, and take a fifth of the build time.
+  set(rlguard_formula_flags -fno-tree-pta -fno-tree-vrp -fno-tree-pre -fno-tree-vectorize -fno-gcse
+      -fno-ipa-modref CACHE INTERNAL "")
 endif()
 set(rlguard_cpu_flags "${rlguard_flags}" CACHE INTERNAL "")
 set(rlguard_cuda_flags -std=c++20 --expt-relaxed-constexpr -Xfatbin=-compress-all CACHE INTERNAL "")
@@ -48,7 +53,8 @@ function(rlguard_add_cpu_formulas library)
   list(TRANSFORM sources REPLACE ".+" "${rlguard_internal_dir}/backends/cpu/formulas_\\0.cpp")
   foreach(file IN LISTS arg_FORMULAS)
     rlguard_add_part(${library} cpu FORMULAS "${file}" SOURCES ${sources}
-      OPTIONS ${rlguard_cpu_flags} ${arg_OPTIONS} LINK $<TARGET_NAME_IF_EXISTS:rlguard_highway>)
+      OPTIONS ${rlguard_cpu_flags} ${rlguard_formula_flags} ${arg_OPTIONS}
+      LINK $<TARGET_NAME_IF_EXISTS:rlguard_highway>)
   endforeach()
 endfunction()
 

@@ -1,3 +1,6 @@
+# The time goes into ATen calls, so optimising its templates further would only slow the build.
+add_compile_options($<$<CONFIG:Release>:-O1>)
+
 add_executable(rlguard_demo ppo_demo/main.cpp ppo_demo/report.cpp ppo_demo/trainer.cpp)
 target_link_libraries(rlguard_demo PRIVATE rlguard::rlguard rlguard_fmt)
 set_target_properties(rlguard_demo PROPERTIES UNITY_BUILD ON)

@@ -2,8 +2,10 @@
 // the same formulas through faults, and with rlguard through the same faults. Then lets
 // a policy die, which rlguard must not hide.
 #include <fmt/format.h>
+#include <malloc.h>
 
 #include <charconv>
+#include <climits>
 #include <cstdio>
 #include <exception>
 #include <optional>
@@ -103,6 +105,9 @@ int main(int argc, char** argv) try {
                demo::kDefaultSteps);
     return 2;
   }
+  // Keeps freed memory, since page faults would otherwise decide the timings.
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, INT_MAX);
   return demo::compare(*steps) ? 0 : 1;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "rlguard_demo: %s\n", error.what());

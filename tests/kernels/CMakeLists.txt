@@ -14,7 +14,7 @@ target_sources(rlguard_suites PRIVATE half_test.cpp)
 target_include_directories(rlguard_suites PRIVATE ..)
 
 add_executable(rlguard_sanitized emulator_test.cpp launch_count_test.cpp sharing_test.cpp
-  subjects.cpp $<TARGET_OBJECTS:rlguard_ops> $<TARGET_OBJECTS:rlguard_portable>)
+  subjects.cpp $<TARGET_OBJECTS:rlguard_ops> $<TARGET_OBJECTS:rlguard_monitor> $<TARGET_OBJECTS:rlguard_portable>)
 rlguard_test_settings(rlguard_sanitized)
 target_include_directories(rlguard_sanitized PRIVATE ..)
 target_link_libraries(rlguard_sanitized PRIVATE rlguard_suites GTest::gtest_main ${CMAKE_DL_LIBS})
