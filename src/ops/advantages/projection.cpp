@@ -31,6 +31,11 @@ Tensors project(const C& call, Job job, const c10::SymInt& atoms) {
       run<math::SplitMass>(job, {call.low, (call.high - call.low) / last, last});
   add_along_rows(value.zero_(), job.outputs[0], job.outputs[1]);
   add_along_rows(value.slice(-1, 1), job.outputs[0], job.outputs[2]);
+  if constexpr (std::is_same_v<C, CategoricalProjectionCall>) {
+    // `probs` need not add up to 1.
+    row_of(health, kernels::kSaturated).add_(value.gt(largest_of(dtype)).count_nonzero());
+    value.clamp_max_(largest_of(dtype));
+  }
   if (job.row_kept.defined())
     value.masked_fill_(job.row_kept.ne(job.row_used).unsqueeze(-1), math::kNan);
   return {value, job.row_used, health};
