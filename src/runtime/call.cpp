@@ -176,10 +176,13 @@ at::Tensor Call::mask(const Input& data, bool per_row) const {
 }
 
 at::Tensor Call::narrow_mask(const Input& data) const {
-  const at::Tensor given = shaped_mask(data, false);
-  if (!given.defined() || !reads_without_waiting(given) || given.element_size() < 4 ||
-      !given.is_contiguous() || is_backward())
-    return mask(data);
+  at::Tensor given = shaped_mask(data, false);
+  if (!given.defined()) return given;
+  if (!reads_without_waiting(given) || given.element_size() < 4 || !given.is_contiguous() ||
+      is_backward()) {
+    check_flags(given, kernels::Culprit::kMask);
+    return given;
+  }
   at::Tensor narrow = per_position(given, at::kBool);
   refuse_non_flags(operation_, given, kernels::Culprit::kMask,
                    static_cast<uint8_t*>(narrow.mutable_data_ptr()));

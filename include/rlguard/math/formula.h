@@ -103,6 +103,9 @@ struct Row {
 };
 
 template <class At>
+using LanesOf = std::remove_cvref_t<decltype(std::declval<At&>()[0])>;
+
+template <class At>
 inline constexpr bool kIsUnclamped = requires { requires At::kUnclamped; };
 
 /// What all shapes share. A formula derives from one of those in shapes.h, and overrides the counts
@@ -113,7 +116,7 @@ inline constexpr bool kIsUnclamped = requires { requires At::kUnclamped; };
 ///
 ///   run.each(body)                   calls `body(at)` for each position, as often as is needed
 ///   run.each_rarely(body)            the same, built for size
-///   run.each_in_blocks(body, close)  a later `each` that calls `close()` every few dozen values
+///   run.each_in_blocks(body, close)  an `each` that calls `close()` every few dozen values
 ///   run.used()                       counts the used positions
 ///   run.reaches(position)            false only if that position of the row is not in the run
 ///
@@ -144,6 +147,8 @@ struct Formula {
   static constexpr double kSkipped = 0;
   /// It works in float64 even on float32 data, so the CPU's fast path is built for that type.
   static constexpr bool kWidens = false;
+  /// Its `reduce` adds up only through `each_in_blocks` or `each_rarely`, so a run may be long.
+  static constexpr bool kAddsInBlocks = false;
 
   struct Params {};
   /// What `reduce` gives. It needs a `merge(a, b)`.

@@ -243,6 +243,12 @@ RLGUARD_INLINE V divide_or_zero(V a, V b) {
   return only(b > V(0), a / b);
 }
 
+/// False only if none of the values whose squares add up to `squares` is NaN or reaches `bound`.
+template <class V>
+RLGUARD_INLINE bool may_reach(V squares, double bound) {
+  return any(!(sqrt(squares) < V(bound)));
+}
+
 /// `x` cut to the finite range of T; `saturated` gains 1 where that changed it.
 template <class T, class V>
 RLGUARD_INLINE V saturate(V x, V& saturated) {

@@ -31,29 +31,52 @@ RLGUARD_INLINE Centring<W> centring(const Moments<W>& m) {
   return {m.unit, centre, (m.centre - centre) + m.offset};
 }
 
+/// A sum in two levels, for `each_in_blocks`.
+template <class V>
+struct BlockSum {
+  V block, total;
+
+  RLGUARD_INLINE BlockSum() : block(0), total(0) {}
+
+  RLGUARD_INLINE void close() {
+    total = total + block;
+    block = V(0);
+  }
+};
+
 /// The moments of input `k` over a run, by two passes.
 template <class Run, class V = typename Run::Lanes>
 RLGUARD_INLINE Moments<V> reduce_moments(Run& run, int k) {
   const V count = run.used();
-  V low(kInfinity), high(-kInfinity), plain(0);
-  run.each([&](auto& at) {
-    const V x = at[k];
-    at.lower(low, x);
-    at.raise(high, x);
-    at.add(plain, x);
-  });
-  const BigSum<V> sum = big_sum_of_input(run, k, plain);
+  V low(kInfinity), high(-kInfinity);
+  BlockSum<V> values;
+  run.each_in_blocks(
+      [&](auto& at) {
+        const V x = at[k];
+        at.lower(low, x);
+        at.raise(high, x);
+        at.add(values.block, x);
+      },
+      [&] { values.close(); });
+  const BigSum<V> sum = big_sum_of_input(run, k, values.total);
   const V unit = unit_for(max(abs(low), abs(high)));
   const V share = V(1) / count;
 
   V first(0), second(0);
   const auto add_deviations = [&](V from) RLGUARD_ALWAYS {
-    first = second = V(0);
-    run.each([&](auto& at) {
-      const V deviation = at.if_used(at[k] * unit - from);
-      at.add_unmasked(first, deviation);
-      at.add_unmasked(second, deviation * deviation);
-    });
+    BlockSum<V> deviations, squares;
+    run.each_in_blocks(
+        [&](auto& at) {
+          const V deviation = at.if_used(at[k] * unit - from);
+          at.add_unmasked(deviations.block, deviation);
+          at.add_unmasked(squares.block, deviation * deviation);
+        },
+        [&] {
+          deviations.close();
+          squares.close();
+        });
+    first = deviations.total;
+    second = squares.total;
   };
   // The clamp makes the centre of equal values exact, and so their variance 0.
   V mean = sum.mantissa * unit * share;

@@ -48,8 +48,10 @@ struct OverLogits : Shape, ReadsLogits {
 };
 
 /// A RowReduction that finds its own bad values, and whose rows the health counts as one position
-/// each. Its runs are long, so it may add up only through `each_in_blocks`.
-struct LogitReduction : OverLogits<RowReduction> {};
+/// each. Its `each_rarely` may add up no more than one value.
+struct LogitReduction : OverLogits<RowReduction> {
+  static constexpr bool kAddsInBlocks = true;
+};
 
 /// Makes a row's reduction map in its first pass, on the plan from `prepare`. The map is repeated
 /// for the rows in which `finish` sets `remap`.

@@ -7,13 +7,12 @@ namespace rlguard::cpu::RLGUARD_TARGET {
 
 /// to[c * to_pitch + r] = from[r * from_pitch + c], in squares of four, of which the last overlap
 /// their neighbours. With fewer than four rows or columns they overhang, and the right values are
-/// written later. A cache line from `upcoming` on is fetched with each.
+/// written later.
 HWY_INLINE void transpose(const float* from, int64_t from_pitch, int rows, int columns, float* to,
-                          int64_t to_pitch, uintptr_t upcoming) {
+                          int64_t to_pitch) {
   const int last_row = std::max(rows - 4, 0), last_column = std::max(columns - 4, 0);
   for (int first_row = 0; first_row < rows; first_row += 4) {
     for (int first_column = 0; first_column < columns; first_column += 4) {
-      fetch(std::exchange(upcoming, upcoming + kCacheLine));
       const int r = std::min(first_row, last_row), c = std::min(first_column, last_column);
       const float* in = from + r * from_pitch + c;
       float* out = to + c * to_pitch + r;
@@ -40,8 +39,7 @@ HWY_INLINE void transpose(const float* from, int64_t from_pitch, int rows, int c
 class ShortRows {
  public:
   HWY_INLINE static bool fill(const Block& block) {
-    return block.lines > 1 && block.gap == 1 && block.first.step == block.lines &&
-           block.pitch % 4 == 0;
+    return block.holds_whole_rows() && block.pitch % 4 == 0;
   }
 
   HWY_INLINE explicit ShortRows(const Block& block)
@@ -52,7 +50,7 @@ class ShortRows {
   HWY_INLINE void read_into(float* buffer) {
     if (is_direct()) {
       return transpose(static_cast<const float*>(all_.data), block_.lines, block_.count,
-                       block_.lines, buffer, block_.pitch, next_block());
+                       block_.lines, buffer, block_.pitch);
     }
     read(all_, size_, values_);
     spread(buffer);
@@ -61,7 +59,7 @@ class ShortRows {
   HWY_INLINE void write_from(const float* buffer) {
     if (is_direct()) {
       return transpose(buffer, block_.pitch, block_.lines, block_.count,
-                       static_cast<float*>(all_.data), block_.lines, next_block());
+                       static_cast<float*>(all_.data), block_.lines);
     }
     collect(buffer);
     write(all_, size_, values_);
@@ -91,16 +89,11 @@ class ShortRows {
 
   HWY_INLINE void spread(float* lines) {
     std::fill(values_ + size_, values_ + int64_t{block_.lines} * block_.pitch + 4, 0.0F);
-    transpose(values_, block_.lines, block_.pitch, block_.lines, lines, block_.pitch, next_block());
+    transpose(values_, block_.lines, block_.pitch, block_.lines, lines, block_.pitch);
   }
 
   HWY_INLINE void collect(const float* lines) {
-    transpose(lines, block_.pitch, block_.lines, (block_.count + 3) & -4, values_, block_.lines,
-              next_block());
-  }
-
-  HWY_INLINE uintptr_t next_block() const {
-    return address_of(all_.data) + size_ * kernels::size_of(all_.dtype);
+    transpose(lines, block_.pitch, block_.lines, (block_.count + 3) & -4, values_, block_.lines);
   }
 
   const Block& block_;
@@ -118,11 +111,13 @@ HWY_INLINE void each_line(const Block& block, Move move) {
   constexpr int kLinesAhead = 12;
   const int64_t fetched = block.first.step == 1 ? block.count * size : 0;
   Line line = block.first;
-  for (int number = 0; number < block.lines; ++number) {
+  const int64_t ahead = (block.falls ? -kLinesAhead : kLinesAhead) * block.gap * size;
+  for (int done = 0; done < block.lines; ++done) {
+    const int number = block.falls ? block.lines - 1 - done : done;
     line.data = static_cast<char*>(block.first.data) + number * block.gap * size;
-    for (int64_t byte = 0; byte < fetched; byte += kCacheLine) {
-      fetch(address_of(line.data) + kLinesAhead * block.gap * size + byte);
-    }
+    // They may all share one set of the first-level cache.
+    for (int64_t byte = 0; byte < fetched; byte += kCacheLine)
+      fetch_far(address_of(line.data) + ahead + byte);
     move(line, number * block.pitch);
   }
 }

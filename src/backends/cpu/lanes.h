@@ -30,7 +30,11 @@ struct Lanes {
 
   HWY_INLINE static Lanes load(const T* from) { return hn::LoadU(Tag<T>(), from); }
   HWY_INLINE static Lanes broadcast(T value) { return hn::Set(Tag<T>(), value); }
-  HWY_INLINE static Lanes iota() { return hn::Iota(Tag<T>(), 0); }
+  /// Highway's own is a scalar loop, which GCC does not fold.
+  HWY_INLINE static Lanes iota() {
+    static constexpr T kValues[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load(kValues);
+  }
   HWY_INLINE void store(T* to) const { hn::StoreU(raw, Tag<T>(), to); }
   /// Past the caches, to an aligned address.
   HWY_INLINE void stream(T* to) const { hn::Stream(raw, Tag<T>(), to); }

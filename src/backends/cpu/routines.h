@@ -45,7 +45,7 @@ HWY_NOINLINE HWY_FLATTEN void absorb(const T (*fields)[kLanes<T>], bool fresh, C
 /// A shorter start of a run is not worth a record of its own.
 inline constexpr int kFewestFastSteps = 8;
 
-/// How many of the steps, in whole pairs, come before the first masked position.
+/// All the steps, or the whole pairs that come before the first masked position.
 template <class T>
 HWY_INLINE int kept_steps(const Tile<T>& tile, int origin, int first_step, int steps) {
   const int begin = origin + first_step * tile.pitch;
@@ -54,11 +54,11 @@ HWY_INLINE int kept_steps(const Tile<T>& tile, int origin, int first_step, int s
   if (tile.pitch == kLanes<T>) {
     const int hole =
         tile.first_hole >= begin ? tile.first_hole - begin : first_hole(keep, steps * kLanes<T>);
-    return hole / kLanes<T> & -2;
+    return hole / kLanes<T> < steps ? hole / kLanes<T> & -2 : steps;
   }
   int step = 0;
   while (step < steps && !any(!load_keep<T>(keep + step * tile.pitch))) ++step;
-  return step & -2;
+  return step < steps ? step & -2 : steps;
 }
 
 /// And before the first bad input.
@@ -197,35 +197,46 @@ struct Steps {
       std::is_same_v<T, std::conditional_t<F::kWidens, double, float>> &&
       (!HWY_ARCH_X86 || sizeof(Lanes<T>) >= 32);
 
+  /// Rare work adds up without blocks, so the masked path takes a long run in pieces.
+  static constexpr int kMaskedSteps = math::IsLogitReduction<F> ? kLongRunSteps : kRunSteps;
+  static constexpr int kFastSteps = F::kAddsInBlocks ? kLongRunSteps : kRunSteps;
+
   HWY_INLINE static void take_run(const Launch& launch, Tile<T>& tile, Columns records,
-                                  const MapArgs<T>& map_args, int origin, int step, int steps) {
+                                  const MapArgs<T>& map_args, int origin, int first, int end) {
     T fields[kMaxRecordFields][kLanes<T>];
-    const auto record = [&](int first_step) HWY_ATTR {
-      if (!tile.records) return;
-      absorb<RowRecord, T>(fields, !tile.begun && first_step == step, records,
-                           tile.across ? origin : tile.slot * kLanes<T>);
+    int step = first;
+    const auto record = [&](int steps) HWY_ATTR {
+      if (tile.records) {
+        absorb<RowRecord, T>(fields, !tile.begun && step == first, records,
+                             tile.across ? origin : tile.slot * kLanes<T>);
+      }
+      step += steps;
     };
-    int done = 0;
-    if constexpr (kHasFastPath) {
-      done = try_fast_path(launch, tile, map_args, origin, step, steps, fields);
-      if (done > 0) record(step);
+    for (int most = kFastSteps; step < end; most = kMaskedSteps) {
+      const int stop = std::min(end, step + most);
+      if constexpr (kHasFastPath) {
+        const int odd = kTakesOddSteps<F> && tile.odd ? 1 : 0;
+        const int done =
+            try_fast_path(launch, tile, map_args, origin, step, stop - step - odd, fields);
+        if (done > 0) record(done + odd);
+      }
+      if (step == stop) continue;
+      const int steps = std::min(stop - step, kMaskedSteps);
+      attempt<false>(launch, tile, map_args, origin, step, steps, fields);
+      record(steps);
     }
-    if (done == steps) return;
-    attempt<false>(launch, tile, map_args, origin, step + done, steps - done, fields);
-    record(step + done);
   }
 
   static void visit(const Launch& launch, Tile<T>& tile, Columns records,
                     const MapArgs<T>& map_args) {
-    const int run_steps = math::IsLogitReduction<F> ? kLongRunSteps : kRunSteps;
     const bool backward = math::IsScan<F> && tile.maps;
     tile.flawed = false;
     tile.saturated = 0;
-    for (int done = 0; done < tile.steps; done += run_steps) {
-      const int step = backward ? (tile.steps - 1) / run_steps * run_steps - done : done;
+    for (int done = 0; done < tile.steps; done += kFastSteps) {
+      const int step = backward ? (tile.steps - 1) / kFastSteps * kFastSteps - done : done;
       for (int origin = 0; origin < tile.strips * kLanes<T>; origin += kLanes<T>)
         take_run(launch, tile, records, map_args, origin, step,
-                 std::min(run_steps, tile.steps - step));
+                 std::min(step + kFastSteps, tile.steps));
       tile.begun = true;
       if constexpr (math::IsScan<F>) std::swap(tile.carries, tile.new_carries);
     }

@@ -11,6 +11,21 @@ namespace rlguard::cpu::RLGUARD_TARGET {
 inline constexpr int kBlockSteps = kRunSteps / 2;
 inline constexpr int kLongRunSteps = kBlockSteps * kBlockSteps / 2;
 
+/// How many values ahead a run fetches. One that adds in blocks fetches at half the pace, in each
+/// of two passes.
+template <class F>
+inline constexpr int kAhead = F::kAddsInBlocks ? kTileCapacity / 2 : 512;
+
+template <class F>
+inline constexpr bool kHasGapCheck =
+    requires(typename F::Params params) { F::unclamped_range(params); };
+
+/// Whether the fast path can end on a single step, as short rows of odd length need. Scans and
+/// token losses seldom have those, and are slow to compile.
+template <class F>
+inline constexpr bool kTakesOddSteps =
+    !math::IsScan<F> && !math::IsTotalReduction<F> && !kHasGapCheck<F>;
+
 /// The fast path takes every position as used, and so needs no screening pass and no masks. It
 /// checks the inputs as it first reads them; if one was bad, or beyond the unclamped range, all
 /// that it did must be done again.
@@ -22,18 +37,20 @@ class Run {
   using V = VectorPair<T>;
   using Half = RLGUARD_TARGET::Lanes<T>;
   using Mask = MaskPair<T>;
-  static constexpr bool kHasGap =
-      requires(typename F::Params params) { F::unclamped_range(params); };
+  static constexpr bool kHasGap = kHasGapCheck<F>;
+  static constexpr bool kHasChecks = !std::derived_from<F, math::ReadsLogits>;
 
   class Position {
    public:
     static constexpr bool kUnclamped = kFastPath && kHasGap;
 
-    HWY_INLINE Position(Run& run, int64_t index, V offset)
-        : run_(run), index_(index), offset_(offset) {}
+    /// A `single` one holds the same step twice.
+    HWY_INLINE Position(Run& run, int64_t index, V offset, bool single = false)
+        : run_(run), index_(index), offset_(offset), single_(single) {}
 
     HWY_INLINE V operator[](int k) const {
-      return run_.load((k < F::kInputs ? run_.inputs_[k] : run_.temps_[k - F::kInputs]) + index_);
+      const T* from = (k < F::kInputs ? run_.inputs_[k] : run_.temps_[k - F::kInputs]) + index_;
+      return single_ ? V(Half::load(from)) : run_.load(from);
     }
     HWY_INLINE void store_temp(int k, V x) const {
       run_.store(x, run_.temps_[k - F::kInputs] + index_);
@@ -41,7 +58,9 @@ class Run {
     HWY_INLINE math::Place<V> place() const { return {run_.first_.block, offset_}; }
 
     HWY_INLINE V if_used(V x) const { return kFastPath ? x : only(used(), x); }
-    HWY_INLINE void add_unmasked(V& sum, V x) const { sum = sum.first + (x.first + x.second); }
+    HWY_INLINE void add_unmasked(V& sum, V x) const {
+      sum = sum.first + (single_ ? x.first : x.first + x.second);
+    }
     HWY_INLINE void add(V& sum, V x) const { add_unmasked(sum, if_used(x)); }
     HWY_INLINE void lower(V& low, V x) const {
       x = used_or(x, V(math::kInfinity));
@@ -78,10 +97,11 @@ class Run {
     Run& run_;
     int64_t index_;
     V offset_;
+    bool single_;
   };
 
-  /// An even number of steps from `first_step` on, of the strip that starts at element `origin` of
-  /// the tile. Across rows, a run is the whole strip.
+  /// The steps from `first_step` on, of the strip that starts at element `origin` of
+  /// the tile. Their number is even, but for kTakesOddSteps. Across rows, a run is the whole strip.
   HWY_INLINE Run(const Tile<T>& tile, int origin, int first_step, int steps, V poison, V bad_fill)
       : tile_(tile),
         status_(tile.status),
@@ -91,6 +111,8 @@ class Run {
         streams_(tile.streams),
         leap_(tile.leap),
         mask_size_(tile.mask_size),
+        source_size_(tile.source_size),
+        sink_size_(tile.sink_size),
         pitch_(tile.pitch),
         end_(steps * pitch_),
         advance_(tile.across ? 2 : 2 * kLanes<T>),
@@ -98,18 +120,20 @@ class Run {
         stand_in_(tile.stand_in),
         counts_{V(kFastPath ? steps : 0), V(kFastPath ? steps : 0), V(0), V(0)} {
     const int begin = origin + first_step * tile.pitch;
+    // Across rows, each strip fetches its share of two steps.
+    const int64_t fetched = tile.across ? 2 * begin : begin;
     keep_ = tile.keep + begin;
     turn_ = tile.turn - begin;
     mask_source_ = tile.mask_source + begin * mask_size_;
     math::repeat<F::kInputs>([&](int k) HWY_ATTR {
       inputs_[k] = tile.input(k, begin);
-      sources_[k] = tile.sources[k] + begin * sizeof(T);
+      sources_[k] = tile.sources[k] + fetched * source_size_;
     });
     math::repeat<F::kTemps>([&](int k) HWY_ATTR { temps_[k] = tile.temps[k]; });
     math::repeat<F::kOutputs>([&](int k) HWY_ATTR {
       outputs_[k] =
           F::kOutputs > 1 && tile.outputs[k] == nullptr ? nullptr : tile.outputs[k] + begin;
-      sinks_[k] = tile.sinks[k] + begin * sizeof(T);
+      sinks_[k] = tile.sinks[k] + fetched * sink_size_;
     });
     // Tiles are aligned, so none straddles two blocks.
     constexpr int64_t kBlock = math::Place<V>::kBlock;
@@ -125,20 +149,30 @@ class Run {
 
   template <class Body>
   HWY_INLINE void each(Body body) {
-    if constexpr (kFastPath) {
-      if (!std::exchange(checked_, true)) return check_while(body);
-    }
-    walk(body);
+    checked(body, [&](auto step) RLGUARD_ALWAYS HWY_ATTR { walk(step); });
   }
 
   template <class Body, class Close>
+    requires(!F::kAddsInBlocks)
   HWY_INLINE void each_in_blocks(Body body, Close close) {
-    V offset = first_.offset;
-    for (int64_t i = 0; i < end_; i += kBlockSteps * pitch_) {
-      walk(body, i, std::min(i + kBlockSteps * pitch_, end_), offset);
-      close();
-    }
-    ++passes_;
+    each(body);
+    close();
+  }
+
+  template <class Body, class Close>
+    requires F::kAddsInBlocks
+  HWY_INLINE void each_in_blocks(Body body, Close close) {
+    checked(body, [&](auto step) RLGUARD_ALWAYS HWY_ATTR {
+      V offset = first_.offset;
+      for (int64_t i = 0; i < end_; i += kBlockSteps * pitch_) {
+        const int64_t end = std::min(i + kBlockSteps * pitch_, end_);
+        constexpr bool kHalfPace = kFastPath && !math::IsLogitReduction<F>;
+        if (kHalfPace && passes_ < 2) fetch_half(i, end);
+        walk<!kHalfPace>(step, i, end, offset);
+        close();
+      }
+      ++passes_;
+    });
   }
 
   HWY_INLINE bool reaches(V position) const {
@@ -194,7 +228,7 @@ class Run {
   /// Whether what the fast path did can stand.
   HWY_INLINE bool was_clean(const typename F::Params& params) {
     if (!checked_ && kHasGap) return false;
-    if (!checked_) each([](const Position& /*at*/) HWY_ATTR {});
+    if (!checked_ && kHasChecks) each([](const Position& /*at*/) HWY_ATTR {});
     if constexpr (kHasGap) {
       const Half usual(math::min(F::unclamped_range(params), math::kLargest<T>));
       if (any(!(widest_gap_ <= usual))) return false;
@@ -228,14 +262,23 @@ class Run {
     return k == F::kBehaviorInput || (!kHasGap && F::domain(k) > math::Domain::kFinite);
   }
 
+  /// Calls `pass(body)`, with the fast path's checks if it is the first.
+  template <class Body, class Pass>
+  HWY_INLINE void checked(Body body, Pass pass) {
+    if constexpr (kFastPath && kHasChecks) {
+      if (!std::exchange(checked_, true)) return check_while(body, pass);
+    }
+    pass(body);
+  }
+
   /// The checks cost an instruction or two for each input, and leave doubtful runs to the full
   /// path.
-  template <class Body>
-  HWY_INLINE void check_while(Body body) {
+  template <class Body, class Pass>
+  HWY_INLINE void check_while(Body body, Pass pass) {
     V probe(0);  // That it can overflow only costs time.
     auto least =
         math::from_fields<math::Array<Half, F::kInputs>>([](int) HWY_ATTR { return Half(1); });
-    walk([&](const Position& at) RLGUARD_ALWAYS HWY_ATTR {
+    pass([&](const Position& at) RLGUARD_ALWAYS HWY_ATTR {
       V sum(-0.0);  // The compiler drops an addition to this zero.
       math::repeat<F::kInputs>([&](int k) RLGUARD_ALWAYS HWY_ATTR {
         if (F::domain(k) != math::Domain::kUnchecked) sum = sum + at[k];
@@ -269,13 +312,21 @@ class Run {
     ++passes_;
   }
 
-  template <class Body>
+  template <bool kFetches = true, class Body>
   HWY_INLINE void walk(Body body, int64_t begin, int64_t end, V& offset) {
-    for (int64_t i = begin; i < end; i += 2 * pitch_) {
+    constexpr bool kMayBeOdd = kFastPath && kTakesOddSteps<F>;
+    int64_t i = begin;
+    const int64_t last = end - (kMayBeOdd ? pitch_ : 0);
+    // GCC otherwise gives the registers to values that only live through the loop.
+    for (; __builtin_expect_with_probability(i < last, true, 0.97); i += 2 * pitch_) {
       const Position at(*this, i, offset);
-      prefetch(i);
+      if (kFetches) prefetch(i);
       body(at);
       offset = offset + advance_;
+    }
+    if constexpr (kMayBeOdd) {
+      const Position odd(*this, i, V(offset.first), true);
+      if (i < end) body(odd);
     }
   }
 
@@ -306,21 +357,37 @@ class Run {
   HWY_INLINE void prefetch(int64_t i) const {
     // Only what a short run fetches is needed soon enough for the first-level cache.
     constexpr int kLocality = math::IsLogitReduction<F> ? kSecondLevel : kFirstLevel;
-    const uintptr_t offset = (i + (i >= turn_ ? leap_ : 0)) * sizeof(T);
-    const auto all = [&](const auto& addresses) {
-#pragma GCC unroll 8
-      for (const uintptr_t address : addresses) {
-        fetch<kLocality>(address + offset);
-        if (sizeof(Half) == kCacheLine) fetch<kLocality>(address + offset + kCacheLine);
-      }
-    };
-    // A scan's first pass is too short to hide the wait.
+    // A scan's passes are each too short to hide the whole wait.
     constexpr int kSecond = math::IsLogitReduction<F> || (math::IsScan<F> && kFastPath) ? 1 : 0;
-    if (passes_ == (math::IsScan<F> ? kSecond : 0) && !streams_) all(sinks_);
+    if (passes_ == 0 && !streams_) fetch_all<kLocality>(sinks_, sink_size_, i);
     if (passes_ != kSecond) return;
-    all(sources_);
+    fetch_all<kLocality>(sources_, source_size_, i);
+    fetch_mask(i);
+  }
+
+  /// For a block of one of two passes, which share the fetching.
+  HWY_INLINE void fetch_half(int64_t begin, int64_t end) const {
+    for (int64_t i = (passes_ * end_ + begin) / 2; i < (passes_ * end_ + end) / 2;
+         i += 2 * pitch_) {
+      fetch_all<kSecondLevel>(sources_, source_size_, i);
+      fetch_mask(i);
+    }
+  }
+
+  HWY_INLINE void fetch_mask(int64_t i) const {
     for (int64_t byte = 0; byte < 2 * kLanes<T> * mask_size_; byte += kCacheLine)
       fetch_far(mask_source_ + i * mask_size_ + byte);
+  }
+
+  template <int kLocality, size_t kCount>
+  HWY_INLINE void fetch_all(const std::array<uintptr_t, kCount>& addresses, int64_t size,
+                            int64_t i) const {
+    const uintptr_t offset = (i + (i >= turn_ ? leap_ : 0)) * size;
+#pragma GCC unroll 8
+    for (const uintptr_t address : addresses) {
+      fetch<kLocality>(address + offset);
+      if (sizeof(Half) == kCacheLine) fetch<kLocality>(address + offset + kCacheLine);
+    }
   }
 
   std::array<uintptr_t, F::kInputs> sources_;
@@ -335,7 +402,7 @@ class Run {
   bool across_, streams_;
   int64_t turn_, leap_;
   uintptr_t mask_source_;
-  int64_t mask_size_;
+  int64_t mask_size_, source_size_, sink_size_;
   int64_t pitch_, end_;
   V advance_, poison_, stand_in_;
   math::Place<V> first_;

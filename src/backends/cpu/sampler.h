@@ -66,38 +66,45 @@ class Sampler {
     constexpr int kStretch = 128;
     const int count = static_cast<int>(row.size()), whole = count / kStretch;
     if (!(k > 0) || 2 * (k + 2) > whole) return false;
-    T* maxima = scratch.logits;
-    for (int stretch = 0; stretch < whole; ++stretch) {
+    const Candidates<T> maxima{scratch.logits, scratch.weights, whole};
+    // Last to first, since the caches hold more of the row's end.
+    for (int stretch = whole - 1; stretch >= 0; --stretch) {
       const T* logits = row.data() + int64_t{stretch} * kStretch;
       for (int i = 0; i < kStretch; i += kCacheLine / sizeof(T))
-        fetch(address_of(logits + i) + sizeof(T) * 4 * kStretch);
+        fetch(address_of(logits + i) - sizeof(T) * 4 * kStretch);
       V high = load(logits);
       for (int i = kStep; i < kStretch; i += kStep) high = max(high, load(logits + i));
-      maxima[stretch] = static_cast<T>(max(high.first, high.second).highest());
+      maxima.logits[stretch] = static_cast<T>(max(high.first, high.second).highest());
     }
-    T* ranked = scratch.weights;
-    std::copy_n(maxima, whole, ranked);
-    T* edge = ranked + whole - static_cast<int>(k);
-    std::nth_element(ranked, edge, ranked + whole);
-    for (int stretch = 0; stretch <= whole; ++stretch) {
-      if (stretch < whole && maxima[stretch] < *edge) continue;
-      if (few.count + kStretch > room) return false;
-      for (int i = stretch * kStretch; i < std::min((stretch + 1) * kStretch, count); ++i) {
-        few.logits[few.count] = row[i];
-        tokens[few.count] = static_cast<T>(i);
-        few.count += row[i] >= *edge ? 1 : 0;
+    const int used = whole + kStep;
+    const T edge = Sampler(maxima, {scratch.logits + used, scratch.weights + used, 0}).highest(k);
+    for (int stretch = 0; stretch < whole; ++stretch) {
+      if (maxima.logits[stretch] < edge) continue;
+      if (few.count + 2 * kStretch > room) return false;
+      for (int i = stretch * kStretch; i < (stretch + 1) * kStretch; i += kLanes<T>) {
+        const Half logit = Half::load(&row[i]);
+        const LaneMask<T> keep = logit >= Half::broadcast(edge);
+        store_packed(logit, keep, few.logits + few.count);
+        store_packed(Half::iota() + Half(i), keep, tokens + few.count);
+        few.count += static_cast<int>(hn::CountTrue(Tag<T>(), keep.raw));
       }
+    }
+    for (int i = whole * kStretch; i < count; ++i) {
+      few.logits[few.count] = row[i];
+      tokens[few.count++] = static_cast<T>(i);
     }
     return true;
   }
 
+  /// The k-th highest logit.
+  T highest(T k) {
+    std::fill_n(row_.weights, row_.count, T(1));
+    pad(row_);
+    return floor_for(k);
+  }
+
   Drawn run(const math::SampleParams& params, const math::Draw<T>& plan, double uniform) {
-    T floor = kNone;
-    if (plan.top_k > 0) {
-      std::fill_n(row_.weights, row_.count, T(1));
-      pad(row_);
-      floor = floor_for(plan.top_k);
-    }
+    T floor = plan.top_k > 0 ? highest(plan.top_k) : kNone;
     pad(row_);
     const auto lanes = math::map_fields<math::Draw<V>, T>(
         plan, [](T x) HWY_ATTR { return V(Half::broadcast(x)); });

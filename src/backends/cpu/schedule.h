@@ -63,6 +63,9 @@ class Schedule {
     across_ = !ragged &&
               (length <= kShortRow ? neighbours > 1 : rows_are_adjacent && neighbours >= lanes);
 
+    // A scan writes as it goes, which is faster in fewer and longer lines.
+    if (across_) tile_length_ = recurs && length > kRunSteps ? kRunSteps / 2 : kRunSteps;
+
     const int64_t panel_size = std::clamp(length * geometry_.rows / kEnoughTasks, kTaskSize,
                                           recurs ? kTaskSize : kLargestPanel);
     const int64_t width = across_ ? width_across(length)
@@ -73,14 +76,14 @@ class Schedule {
 
     const int64_t wanted = std::min(kEnoughTasks / panels_, length * width_ / kTaskSize);
     if (!recurs && !ragged && wanted > 1) {
-      chunk_length_ = round_up(divide_up(length, wanted), across_ ? kRunSteps : tile_length_);
+      chunk_length_ = round_up(divide_up(length, wanted), tile_length_);
       chunks_ = divide_up(length, chunk_length_);
     }
     parallel_ = length * geometry_.rows >= 2 * kTaskSize;
   }
 
   int bundled_length() const { return bundled_length_; }
-  /// Along a row; it holds whole bundled rows.
+  /// In positions of a row; it holds whole bundled rows.
   int tile_length() const { return tile_length_; }
   bool across() const { return across_; }
   bool parallel() const { return parallel_; }
@@ -103,8 +106,8 @@ class Schedule {
 
  private:
   /// An odd number of cache lines, or the steps of a row would compete for a few cache sets.
-  static int64_t width_across(int64_t length) {
-    const int64_t steps = std::min<int64_t>(round_up(length, 4), kRunSteps);
+  int64_t width_across(int64_t length) const {
+    const int64_t steps = std::min<int64_t>(round_up(length, 4), tile_length_);
     const int64_t lines = std::min<int64_t>(kTileCapacity / steps, kSlots) / kMaxLanes;
     return (lines > 4 ? (lines - 1) | 1 : lines) * kMaxLanes;
   }

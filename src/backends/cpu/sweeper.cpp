@@ -3,14 +3,15 @@
 #include <array>
 #include <atomic>
 #include <cstring>
+#include <span>
 
 namespace rlguard::cpu {
 namespace {
 
 using kernels::Operand;
 
-/// How far ahead a short run fetches.
-constexpr int kAhead = 512;
+/// The padding of a shorter row is not worth looking for.
+constexpr int kShortestTrimmed = 512;
 /// An output of so many bytes would be gone from the caches before anyone read it.
 constexpr int64_t kStreamedBytes = 8 << 20;
 
@@ -42,6 +43,14 @@ bool all_alike(const uint8_t* bytes, int count) {
   return count == 0 || std::memcmp(bytes, bytes + 1, count - 1) == 0;
 }
 
+/// In bytes, among the operands that vary along a row.
+int widest_of(std::span<const Operand> operands) {
+  int64_t widest = 0;
+  for (const Operand& x : operands)
+    widest = std::max(widest, x.strides.step != 0 ? kernels::size_of(x.dtype) : 0);
+  return static_cast<int>(widest);
+}
+
 int count_empty_rows(const uint8_t* used, int count, int length) {
   int empty = 0;
   for (const uint8_t* row = used; row < used + count; row += length) {
@@ -63,10 +72,12 @@ void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns recor
   tile.status = buffers_.status;
   tile.carries = buffers_.carries[0];
   tile.new_carries = buffers_.carries[1];
+  tile.source_size = widest_of(launch_.inputs);
+  tile.sink_size = widest_of(launch_.outputs);
   std::ranges::copy(buffers_.temps, tile.temps);
   const bool backward = work_.formula.recurs && tile.maps;
 
-  const int stride = tile.across ? kRunSteps : work_.schedule.tile_length();
+  const int stride = work_.schedule.tile_length();
   reuses_buffers_ = pass != Pass::kFirst && rows.first == held_rows_;
   const bool holds = pass == Pass::kFirst && tile.across && launch_.geometry.length <= stride &&
                      launch_.policy != math::Policy::kSkipRow;
@@ -84,17 +95,19 @@ void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns recor
     const int64_t to_next_row = launch_.geometry.offsets != nullptr || part.length < row.length
                                     ? part.length
                                     : launch_.inputs[0].strides.rows[0];
-    tile.leap = work_.formula.adds && extent < part.length ? to_next_row - extent : 0;
+    tile.leap = work_.formula.ahead > 0 && extent < part.length ? to_next_row - extent : 0;
     tile.begun = false;
     for (int64_t passed = 0; passed < part.length; passed += stride) {
       const int64_t done = backward ? (part.length - 1) / stride * stride - passed : passed;
       const auto positions = static_cast<int>(std::min<int64_t>(stride, part.length - done));
       tile.first_position = part.begin + done;
-      tile.turn = extent - done - kAhead;
+      tile.turn = extent - done - work_.formula.ahead;
       window.position = row.begin + tile.first_position;
       window.lines = tile.across ? positions : 1;
       window.count = tile.across ? rows.count : positions;
       window.padded = (window.count + grain - 1) & -grain;
+      to_next_tile_ = window.lines * window.count;
+      if (backward && !tile.across) to_next_tile_ = done > 0 ? -stride : to_next_row + passed;
       if (is_solid)
         window.solid = static_cast<int>(std::clamp<int64_t>(extent - done, 0, positions));
       visit(pass, window, tile, records, map_args);
@@ -110,7 +123,8 @@ auto Sweeper<T>::extent_of(const kernels::RowIndex& row, int64_t begin, int64_t 
     -> Extent {
   const Operand& mask = launch_.mask;
   if (mask.dtype != DType::kBool || mask.strides.step != 1 || launch_.geometry.order != nullptr ||
-      launch_.inputs[0].dtype != kernels::kDTypeOf<T> || length < kAhead || length > INT32_MAX)
+      launch_.inputs[0].dtype != kernels::kDTypeOf<T> || length < kShortestTrimmed ||
+      length > INT32_MAX)
     return {length};
   const uint8_t* keep = static_cast<const uint8_t*>(mask.data) + row.offset(mask.strides) + begin;
   const auto count = static_cast<int>(length);
@@ -140,7 +154,7 @@ void Sweeper<T>::visit(Pass pass, const Window& window, Tile<T>& tile, Columns r
     if (!output.present()) continue;
     if (is_direct(output, window, kernels::kDTypeOf<T>))
       tile.outputs[k] = static_cast<T*>(target.first.data);
-    tile.sinks[k] = upcoming(target, tile.outputs[k], work_.formula.adds ? kAhead : 0);
+    tile.sinks[k] = upcoming(target, tile.outputs[k], work_.formula.ahead);
   }
 
   work_.formula.visit(launch_, tile, records, map_args);
@@ -213,6 +227,7 @@ auto Sweeper<T>::fit(const Window& window, Tile<T>& tile) const -> Window {
   }
   tile.strips = tile.across ? window.padded / lanes : 1;
   tile.steps = tile.across ? even(window.lines) : kept.padded / lanes;
+  tile.odd = tile.across && window.lines % 2 == 1;
   tile.untrimmed_steps = tile.across ? tile.steps : window.padded / lanes;
   tile.pitch = tile.across ? window.padded : lanes;
   return kept;
@@ -268,7 +283,11 @@ Block Sweeper<T>::block(const Operand& operand, const Window& window) const {
   }
   return {line_at(operand, origin + window.position * strides.step,
                   work_.schedule.across() ? strides.rows[0] : strides.step),
-          window.count, window.lines, strides.step, window.padded};
+          window.count,
+          window.lines,
+          strides.step,
+          window.padded,
+          work_.formula.recurs};
 }
 
 /// Where a run is to fetch from: `ahead` values on, or the next block if this one is converted all
@@ -277,8 +296,9 @@ template <class T>
 uintptr_t Sweeper<T>::upcoming(const Block& block, const T* buffer, int ahead) const {
   const Line& line = block.first;
   if (line.data == buffer) return address_of(buffer) + ahead * sizeof(T);
-  if (line.step != 1 || work_.schedule.across()) return address_of(buffer);
-  return address_of(line.data) + block.count * kernels::size_of(line.dtype);
+  if (work_.schedule.across() ? !block.holds_whole_rows() : line.step != 1)
+    return address_of(buffer);
+  return address_of(line.data) + to_next_tile_ * kernels::size_of(line.dtype);
 }
 
 /// Whether whole vectors can be read or written where they lie.
@@ -342,14 +362,15 @@ void Sweeper<T>::read_input(int k, const Window& window, Tile<T>& tile) {
       work_.toolkit.read(source, buffer);
       filled_[k].count = 0;
     }
-    tile.sources[k] = upcoming(source, tile.inputs[k], work_.formula.adds ? kAhead : kTileCapacity);
+    const int ahead = work_.formula.ahead;
+    tile.sources[k] = upcoming(source, tile.inputs[k], ahead > 0 ? ahead : kTileCapacity);
     return;
   }
   T value = static_cast<T>(input.fill);
   if (input.present()) work_.toolkit.read({block(input, window).first, 1}, &value);
   int count = window.lines * window.padded;
-  if (!tile.across && work_.formula.adds) {
-    const int run_length = kRunSteps * work_.toolkit.lanes;
+  if (!tile.across) {
+    const int run_length = work_.formula.run_steps * work_.toolkit.lanes;
     tile.index_masks[k] = run_length - 1;
     count = std::min(count, run_length);
   }

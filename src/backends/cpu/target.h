@@ -49,6 +49,10 @@ struct Block {
   int lines = 1;
   int64_t gap = 0;
   int pitch = 0;
+  bool falls = false;  ///< The next block lies before this one.
+
+  /// Whether it is short rows that lie end to end.
+  bool holds_whole_rows() const { return lines > 1 && gap == 1 && first.step == lines; }
 };
 
 /// An integer, since pointer arithmetic may not leave the tensor.
@@ -141,6 +145,7 @@ struct Tile {
   int first_hole;  ///< In `keep`.
   /// Where the memory of each input and output goes on, to be fetched while a run computes.
   uintptr_t sources[kernels::kMaxInputs], sinks[kernels::kMaxOutputs];
+  int source_size, sink_size;  ///< The most bytes that a value takes there.
   /// The same for a mask of `mask_size` bytes a position that has to be converted; else that is 0.
   uintptr_t mask_source;
   int mask_size;
@@ -153,6 +158,7 @@ struct Tile {
   int slot;
   int strips;           ///< Vectors side by side; 1 along a row.
   int steps;            ///< Even, since a run takes two at a time.
+  bool odd;             ///< Across rows: the last step is only there to make them even.
   int untrimmed_steps;  ///< With the padding at the end of a row.
   int pitch;
   int64_t first_position;
@@ -171,7 +177,9 @@ template <class T>
 struct Routines {
   int lanes;
   int inputs, outputs, row_inputs, row_outputs, row_fields, pool_fields, plan_fields;
-  bool adds, recurs;
+  bool recurs;
+  int run_steps;
+  int ahead;  ///< How many values ahead a run fetches; 0 if it fetches the next tile.
   math::Domain domains[kernels::kMaxInputs];
   int behavior_input;
   kernels::Passes (*passes)(const Launch&);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "backends/cpu/lanes.h"
+#include "rlguard/math/exponential.h"
 
 namespace rlguard::cpu::RLGUARD_TARGET {
 
@@ -78,44 +79,48 @@ HWY_INLINE VectorPair<T> round_to(VectorPair<T> x) {
   return {round_to<To>(x.first), round_to<To>(x.second)};
 }
 
-HWY_INLINE VectorPair<double> exp_normal(VectorPair<double> x) {
-  return {hn::Exp(Tag<double>(), x.first.raw), hn::Exp(Tag<double>(), x.second.raw)};
+/// Adding this rounds to an integer, which is then in the lowest bits.
+template <class T>
+inline constexpr double kRounder = 1.5 * math::ExponentBits<T>::kOne;
+
+/// x * 2^(rounded - kRounder), if that is a normal number.
+template <class T>
+HWY_INLINE VectorPair<T> times_power_of_two(VectorPair<T> x, VectorPair<T> rounded) {
+  const hn::RebindToUnsigned<Tag<T>> ints;
+  const auto half = [&](Lanes<T> y, Lanes<T> low_bits) HWY_ATTR {
+    const auto exponent =
+        hn::ShiftLeft<math::ExponentBits<T>::kShift>(hn::BitCast(ints, low_bits.raw));
+    return hn::BitCast(Tag<T>(), hn::Add(hn::BitCast(ints, y.raw), exponent));
+  };
+  return {half(x.first, rounded.first), half(x.second, rounded.second)};
+}
+
+/// Half the instructions of Highway's Exp, which also serves subnormal results.
+template <class T>
+HWY_INLINE VectorPair<T> exp_normal(VectorPair<T> x) {
+  using V = VectorPair<T>;
+  const V rounded = x * V(math::kLog2OfE) + V(kRounder<T>);
+  const V twos = rounded - V(kRounder<T>);
+  const V r = (x - twos * V(math::kLogOfTwoHigh)) - twos * V(math::kLogOfTwoLow);
+  const V square = r * r;
+  if constexpr (std::is_same_v<T, double>) {
+    return times_power_of_two(V(1) + (r + square * math::exp_series<2, 13>(r)), rounded);
+  } else {
+    // A fit of (e^r - 1 - r) / r^2 on |r| <= ln(2) / 2, in Estrin's form for a short chain.
+    const V tail = (V(0.499999934) + V(0.166665201) * r) +
+                   square * ((V(0.0416683943) + V(0.00836878062) * r) + square * V(0.00138144648));
+    return times_power_of_two((V(1) + r) + square * tail, rounded);
+  }
 }
 
 HWY_INLINE VectorPair<double> exp2_normal(VectorPair<double> x) {
   return exp_normal(x * VectorPair<double>(math::kLogOfTwo));
 }
 
-/// Adding this rounds a float to an integer, which is then in the lowest bits.
-inline constexpr double kRounder = 0x1.8p23;
-
-/// x * 2^(rounded - kRounder), if that is a normal number.
-HWY_INLINE VectorPair<float> times_power_of_two(VectorPair<float> x, VectorPair<float> rounded) {
-  const hn::RebindToUnsigned<Tag<float>> ints;
-  const auto half = [&](Lanes<float> y, Lanes<float> low_bits) HWY_ATTR {
-    const auto exponent = hn::ShiftLeft<23>(hn::BitCast(ints, low_bits.raw));
-    return hn::BitCast(Tag<float>(), hn::Add(hn::BitCast(ints, y.raw), exponent));
-  };
-  return {half(x.first, rounded.first), half(x.second, rounded.second)};
-}
-
-/// Half the instructions of Highway's Exp, which also serves subnormal results.
-HWY_INLINE VectorPair<float> exp_normal(VectorPair<float> x) {
-  using V = VectorPair<float>;
-  const V rounded = x * V(math::kLog2OfE) + V(kRounder);
-  const V twos = rounded - V(kRounder);
-  const V r = (x - twos * V(math::kLogOfTwoHigh)) - twos * V(math::kLogOfTwoLow);
-  // A fit of (e^r - 1 - r) / r^2 on |r| <= ln(2) / 2, in Estrin's form for a short chain.
-  const V square = r * r;
-  const V tail = (V(0.499999934) + V(0.166665201) * r) +
-                 square * ((V(0.0416683943) + V(0.00836878062) * r) + square * V(0.00138144648));
-  return times_power_of_two((V(1) + r) + square * tail, rounded);
-}
-
 HWY_INLINE VectorPair<float> exp2_normal(VectorPair<float> x) {
   using V = VectorPair<float>;
-  const V rounded = x + V(kRounder);
-  const V f = x - (rounded - V(kRounder));
+  const V rounded = x + V(kRounder<float>);
+  const V f = x - (rounded - V(kRounder<float>));
   // A minimax fit of 2^f on |f| <= 1/2, within 1.1e-7.
   const V tail =
       V(0.240222424) + f * (V(0.0555073395) + f * (V(0.00967151765) + f * V(0.00132647355)));

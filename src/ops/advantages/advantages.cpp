@@ -7,7 +7,7 @@
 namespace rlguard::ops {
 namespace {
 
-using Slots = math::Trace<true>;
+using Slots = math::Trace;
 
 Input aligned_bootstrap(const Call& call, const Input& original, const Input& rewards,
                         int64_t dim) {
@@ -38,7 +38,7 @@ Input for_each_row(const Input& bootstrap, int64_t dim) {
   return {has_dim ? given.squeeze(dim) : given, nullptr, bootstrap.fill};
 }
 
-/// What math::Trace<false> lacks.
+/// What math::WidenedGae lacks.
 struct Extras {
   Input log_probs, behavior_log_probs, done, terminated, next_values;
 };
@@ -54,13 +54,7 @@ void check_episode_flags(const Call& call, const Input& flags, const at::Tensor&
 void check_time_limits(const Call& call, const Job& job, const Extras& extras) {
   const at::Tensor &done = extras.done.tensor, &terminated = extras.terminated.tensor;
   if (!done.defined() || done.is_same(terminated) || extras.next_values.tensor.defined()) return;
-  if (reads_without_waiting(done)) {
-    // Most calls have none but at the ends of their rows, and finding the episodes takes long.
-    at::Tensor limits = done.ne(0).gt(terminated.ne(0));
-    if (job.inputs[Slots::kBootstrap].tensor.defined() && !job.offsets.defined() && done.dim() > 0)
-      limits = limits.slice(job.row_dim(), 0, -1);
-    if (!limits.any().item<bool>()) return;
-  }
+  if (Episodes::shows_no_time_limit(job)) return;
   call.check_flags(Episodes(job, false).open_time_limits().to(at::kChar).neg(),
                    kernels::Culprit::kTimeLimit);
 }
@@ -91,7 +85,7 @@ at::Tensor run_in_passes(Job job, math::TraceParams params) {
 at::Tensor run_general(const Job& job, const math::TraceParams& params) {
   if (params.steps > math::kMostStepsInPass && !job.data().is_meta())
     return run_in_passes(job, params);
-  return is_widened(job) ? run<math::WidenedTrace<true>>(job, params)
+  return is_widened(job) ? run<math::WidenedTrace>(job, params)
                          : run<math::SplitTrace>(job, params);
 }
 
@@ -155,7 +149,7 @@ Tensors run_trace(const C& call, const Input& values, const Input& given_bootstr
     job.guard.policy =
         policy == math::Policy::kGuard && !has_episodes ? math::Policy::kSkipRow : policy;
     if (has_episodes) return run_episodes(job, params);
-    return is_general ? run_general(job, params) : run<math::WidenedTrace<false>>(job, params);
+    return is_general ? run_general(job, params) : run<math::WidenedGae>(job, params);
   };
   const math::Policy policy = job.guard.policy;
   // The counts are those of "skip", but a propagated NaN hides that a result would saturate.

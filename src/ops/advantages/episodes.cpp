@@ -9,7 +9,7 @@
 
 namespace rlguard::ops {
 
-using Trace = math::Trace<true>;
+using math::Trace;
 
 Episodes::Episodes(const Job& job, bool has_next_values)
     : job_(job), has_next_values_(has_next_values) {
@@ -52,6 +52,15 @@ at::Tensor Episodes::last_of(const at::Tensor& steps, const at::Tensor& ids) con
   const at::Tensor last = places_.new_full({id_count_}, -1)
                               .scatter_reduce_(0, ids, at::where(steps, places_, -1), "amax");
   return last.index_select(0, ids).eq(places_);
+}
+
+bool Episodes::shows_no_time_limit(const Job& job) {
+  const at::Tensor& done = job.inputs[Trace::kDone].tensor;
+  if (!reads_without_waiting(done)) return false;
+  at::Tensor limits = done.ne(0).gt(job.inputs[Trace::kTerminated].tensor.ne(0));
+  if (job.inputs[Trace::kBootstrap].tensor.defined() && !job.offsets.defined() && done.dim() > 0)
+    limits = limits.slice(job.row_dim(), 0, -1);
+  return !limits.any().item<bool>();
 }
 
 at::Tensor Episodes::open_time_limits() const {

@@ -8,11 +8,13 @@ namespace rlguard::ops {
 
 class Episodes {
  public:
-  /// `job` is one of math::Trace<true> that has flags, on any device but Meta.
+  /// `job` is one of math::Trace that has flags, on any device but Meta.
   Episodes(const Job& job, bool has_next_values);
 
   /// Bool: the kept steps that are done but not terminated, and have no value to bootstrap from.
   at::Tensor open_time_limits() const;
+  /// Whether the host can see that there is none, without the long search for the episodes.
+  static bool shows_no_time_limit(const Job& job);
 
   /// The job with no bad value in a `next_values` or `bootstrap` that is never used.
   Job without_unused_values() const;

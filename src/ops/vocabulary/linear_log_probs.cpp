@@ -8,8 +8,8 @@
 namespace rlguard::ops {
 namespace {
 
-/// Rows of the weight that are converted at a time.
-constexpr int64_t kSlab = 8192;
+/// Rows of the weight that are converted at a time. On the CPU, their product stays in the cache.
+constexpr int64_t kSlab = 8192, kCpuSlab = 1024;
 /// Logits in a chunk, unless the call says otherwise.
 constexpr int64_t kChunkElements = int64_t{1} << 26;
 
@@ -184,9 +184,10 @@ class LinearScoring {
   /// Calls `body(slab)`, where `slab(tensor, dim)` is the next part of the vocabulary.
   template <class Body>
   void each_slab(Body body) const {
-    for (int64_t first = 0; first < vocabulary(); first += kSlab) {
+    const int64_t size = weight_.tensor.is_cpu() ? kCpuSlab : kSlab;
+    for (int64_t first = 0; first < vocabulary(); first += size) {
       body([=](const at::Tensor& tensor, int64_t dim) {
-        return tensor.slice(dim, first, first + kSlab);
+        return tensor.slice(dim, first, first + size);
       });
     }
   }

@@ -167,6 +167,15 @@ TEST_P(Scans, AWideMaskMayHoldIdsWhoseLowByteIsZero) {
   }
 }
 
+TEST_P(Scans, APerfectCriticHasNoAdvantage) {
+  // Eighths, so that the values are the exact sums of the later rewards.
+  const at::Tensor rewards = normal({3, 700}, 1).abs().mul(8).ceil().div(8).to(at::kFloat);
+  const at::Tensor values = rewards.flip(1).cumsum(1).flip(1);
+  const Advantages out = gae(place(rewards), place(values), {}, {.lam = 0.95});
+  EXPECT_TRUE(equals(out.value.abs().max(), {0}));
+  EXPECT_TRUE(same_bits(out.returns.cpu(), values));
+}
+
 TEST_P(Scans, ALongRowWithHolesLosesNoAccuracy) {
   constexpr int64_t kSteps = 20'011;
   // Exact in float32, so that the bound is the same on every device.

@@ -65,6 +65,16 @@ TEST_P(Statistics, ASumMayPassThroughOverflow) {
   EXPECT_TRUE(near(stats.sum, {kDoubleMax - 1e308}, kDoubleBound));
 }
 
+TEST_P(Statistics, OneOutlierAnywhereInALongRowCostsNoAccuracy) {
+  for (const int64_t index : {0, 1, 600, 4100, 8999}) {
+    const at::Tensor x = normal({9000}, 1).mul(0.01).add(1000).to(at::kFloat);
+    x[index].fill_(-1e5);
+    const Stats stats = masked_stats(place(x));
+    EXPECT_TRUE(near(stats.mean, values_of(x.to(at::kDouble).mean()))) << index;
+    EXPECT_TRUE(near(stats.var, values_of(x.to(at::kDouble).var()))) << index;
+  }
+}
+
 TEST_P(Statistics, EveryHalfPrecisionPatternIsReadExactly) {
   for (const at::ScalarType dtype : {at::kHalf, at::kBFloat16}) {
     Values patterns(65'536);

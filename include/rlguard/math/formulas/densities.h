@@ -44,9 +44,6 @@ struct Log1mexp : Map {
   }
 };
 
-template <class At>
-using LanesOf = std::remove_cvref_t<decltype(std::declval<At&>()[0])>;
-
 /// Inputs: u, loc, scale. The squash adds -log(1 - tanh(u)^2) = 2 (|u| - log 2 + log(1 +
 /// e^(-2|u|))), which cannot cancel.
 struct TanhNormal {

@@ -68,7 +68,7 @@ struct RunningScale : Map {
       at.add(squares, value * value);
       put(at, value, gain);
     });
-    if (!any(!(sqrt(squares) < V(params.largest)))) return;
+    if (!may_reach(squares, params.largest)) return;
     run.each_rarely([&](auto& at) {
       const V gain = gain_at(at), difference = at[0] - at[2];
       const V value = select(is_finite(difference), difference * gain,

@@ -1,4 +1,4 @@
-// GAE, discounted returns, V-trace and Retrace: one backward recursion.
+// GAE, discounted returns, V-trace and Retrace: backward recursions along a row.
 #pragma once
 
 #include "rlguard/math/shapes.h"
@@ -21,32 +21,12 @@ struct TraceParams {
   bool gives_parts = false;
 };
 
-/// Inputs: rewards and values; if kGeneral, log_probs, behavior_log_probs, done, terminated and
-/// next_values; the bootstrap, only to be screened. Row input: the bootstrap. Outputs: the
+/// Row input: the bootstrap, which is also the last input, only to be screened. Outputs: the
 /// advantage and the return.
-template <bool kGeneral>
-struct Trace : Scan {
-  static constexpr int kInputs = kGeneral ? 8 : 3;
-  enum Slot : uint8_t {
-    kReward,
-    kValue,
-    kLogP,
-    kLogQ,
-    kDone,
-    kTerminated,
-    kNext,
-    kBootstrap = kInputs - 1,
-    kLaterValue,
-    kError = kLaterValue,  ///< If kGeneral, it takes that one's place.
-    kLaterDelta,
-    kRatio,
-  };
-
-  static constexpr int kTemps = kGeneral ? 3 : 2;
+struct AdvantageScan : Scan {
   static constexpr int kCarries = 1 + kMostStepsInPass;
   static constexpr int kOutputs = 2;
   static constexpr int kRowInputs = 1;
-  static constexpr int kBehaviorInput = kGeneral ? kLogQ : -1;
 
   using Params = TraceParams;
 
@@ -57,9 +37,100 @@ struct Trace : Scan {
     return only(is_finite(bootstrap), bootstrap);
   }
 
-  template <class At, class V = std::remove_cvref_t<decltype(std::declval<At&>()[0])>>
+  /// Writes `results(at)`, saturated.
+  template <class Run, class Results, class V = typename Run::Lanes>
+  RLGUARD_INLINE static void put(const Params& params, Run& run, Results results) {
+    const V largest(params.largest);
+    V squares(0);
+    run.each([&](auto& at) RLGUARD_ALWAYS {
+      const Array<V, 2> x = results(at);
+      at.add(squares, x[0] * x[0] + x[1] * x[1]);
+      at.put(0, x[0]);
+      at.put(1, x[1]);
+    });
+    if (!may_reach(squares, params.largest)) return;
+    run.each_rarely([&](auto& at) {
+      const Array<V, 2> x = results(at);
+      at.saturated(abs(x[0]) > largest || abs(x[1]) > largest);
+      // Not `within` alone, which may lose a propagated NaN.
+      repeat<2>(
+          [&](int k) { at.put(k, select(abs(x[k]) > largest, within(x[k], largest), x[k])); });
+    });
+  }
+};
+
+/// For float32 data in float64, where nothing can overflow and one pass is enough.
+template <class Base>
+struct Widened : Base, Speculative {
+  static constexpr bool kWidens = true;
+
+  template <class V>
+  using Plan = Array<V, 1>;
+
+  template <class T, class W>
+  RLGUARD_INLINE static Plan<W> prepare(const TraceParams& /*params*/, const Array<W, 1>& in) {
+    return {Base::usable(in[0])};
+  }
+
+  template <class T, class F, class W>
+  RLGUARD_INLINE static Plan<W> finish(const TraceParams& params, const Nothing<W>& /*state*/,
+                                       Row<F, W>& row) {
+    return prepare<T>(params, row.in);
+  }
+};
+
+/// For rows of one episode. A return is G = reward + gamma H at the next step, where
+/// H = (1 - lam) value + lam G. That takes one recurrence, where the TD errors take two.
+struct WidenedGae : Widened<AdvantageScan> {
+  enum Slot : uint8_t { kReward, kValue, kBootstrap, kLater };
+  static constexpr int kInputs = 3;
+  static constexpr int kTemps = 1;
+
+  template <class Run, class V>
+  RLGUARD_INLINE static void map(const Params& params, const Plan<V>& bootstrap, Run& run) {
+    const V gamma(params.gamma), lam(params.lam), rest(1 - params.lam);
+    const auto step = [&](auto& at) RLGUARD_ALWAYS {
+      return Affine<V>{rest * at[kValue] + lam * at[kReward], lam * gamma};
+    };
+    if (params.steps == 0) run.recur(kLater, bootstrap[0], step);
+    for (int taken = 0; taken < params.steps; ++taken) {
+      run.look_ahead(kLater, bootstrap[0], [&](auto& at) RLGUARD_ALWAYS {
+        return taken == 0 ? V(at[kValue]) : step(at)(at[kLater]);
+      });
+    }
+    put(params, run, [&](auto& at) RLGUARD_ALWAYS -> Array<V, 2> {
+      const V target = at[kReward] + gamma * at[kLater];
+      // Both products are exact. The sum rounds off the recurrence's own error, up to 2^-41 of the
+      // value, so that a perfect critic's advantage is 0.
+      return {(target + at[kValue] * V(4096)) - at[kValue] * V(4097), target};
+    });
+  }
+};
+
+/// With episodes or ratios.
+struct Trace : AdvantageScan {
+  enum Slot : uint8_t {
+    kReward,
+    kValue,
+    kLogP,
+    kLogQ,
+    kDone,
+    kTerminated,
+    kNext,
+    kBootstrap,
+    kLaterValue,
+    kError = kLaterValue,  ///< It takes that one's place.
+    kLaterDelta,
+    kRatio,
+  };
+  static constexpr int kInputs = 8;
+  static constexpr int kTemps = 3;
+  static constexpr int kBehaviorInput = kLogQ;
+
+ protected:
+  template <class At, class V = LanesOf<At>>
   RLGUARD_INLINE static void count_clamped(const Params& params, At& at) {
-    if constexpr (kGeneral) at.clamped(abs(at[kLogP] - at[kLogQ]) > V(params.clamp));
+    at.clamped(abs(at[kLogP] - at[kLogQ]) > V(params.clamp));
   }
 
   /// The recursion over the `part` of each reward and value.
@@ -75,13 +146,12 @@ struct Trace : Scan {
         run.look_ahead(kLaterValue, part(bootstrap),
                        [&](auto& at) RLGUARD_ALWAYS { return part(at[kValue]); });
       }
-      if constexpr (kGeneral) store_errors_and_ratios(run);
+      store_errors_and_ratios(run);
       const auto step = [&](auto& at) RLGUARD_ALWAYS { return step_at(at); };
       if (params.steps == 0) return run.recur(kLaterDelta, V(0), step);
       for (int taken = 0; taken < params.steps; ++taken) {
         run.look_ahead(kLaterDelta, V(0), [&](auto& at) RLGUARD_ALWAYS {
-          if (taken > 0) return step(at)(at[kLaterDelta]);
-          return kGeneral ? V(at[earlier]) : V(0);
+          return taken == 0 ? V(at[earlier]) : step(at)(at[kLaterDelta]);
         });
       }
     }
@@ -90,12 +160,10 @@ struct Trace : Scan {
     template <class At>
     RLGUARD_INLINE Array<V, 2> results(At& at) const {
       const V delta = step_at(at)(at[kLaterDelta]), value = part(at[kValue]);
-      if constexpr (kGeneral) {
-        const V lead = error(at) + continues(at) * at[kLaterDelta];
-        if (params.retrace) return {lead, lead + value};
-        if (params.off_policy)
-          return {min(V(at[kRatio]), V(params.rho_pg_bar)) * lead, delta + value};
-      }
+      const V lead = at[kError] + continues(at) * at[kLaterDelta];
+      if (params.retrace) return {lead, lead + value};
+      if (params.off_policy)
+        return {min(V(at[kRatio]), V(params.rho_pg_bar)) * lead, delta + value};
       return {delta, delta + value};
     }
 
@@ -106,7 +174,8 @@ struct Trace : Scan {
         const V later = params.has_next_values ? part(at[kNext]) : V(at[kLaterValue]);
         // A product, so that a propagated NaN crosses the end of an episode as the recursion's
         // does.
-        at.store_temp(kError, error_for(at, later * one_if<V>(at[kTerminated] == V(0))));
+        const V next = later * one_if<V>(at[kTerminated] == V(0));
+        at.store_temp(kError, part(at[kReward]) + V(params.gamma) * next - part(at[kValue]));
       });
       if (!params.off_policy) return;
       run.each([&](auto& at) RLGUARD_ALWAYS {
@@ -114,92 +183,32 @@ struct Trace : Scan {
       });
     }
 
-    template <class At>
-    RLGUARD_INLINE V error_for(At& at, V later) const {
-      return part(at[kReward]) + V(params.gamma) * later - part(at[kValue]);
-    }
-
-    template <class At>
-    RLGUARD_INLINE V error(At& at) const {
-      return kGeneral ? V(at[kError]) : error_for(at, at[kLaterValue]);
-    }
-
     /// gamma, or 0 at the end of an episode.
     template <class At>
     RLGUARD_INLINE V continues(At& at) const {
-      if constexpr (kGeneral) {
-        return only(at[kDone] == V(0) && at[kTerminated] == V(0), V(params.gamma));
-      } else {
-        return V(params.gamma);
-      }
+      return only(at[kDone] == V(0) && at[kTerminated] == V(0), V(params.gamma));
     }
 
     template <class At>
     RLGUARD_INLINE Affine<V> step_at(At& at) const {
       const V lam(params.lam);
-      if constexpr (kGeneral) {
-        if (params.off_policy) {
-          const V cut = lam * min(V(at[kRatio]), V(params.c_bar));
-          // Retrace cuts by the next step's ratio, so the recursion carries each error times its
-          // own.
-          const V rho = params.retrace ? cut : min(V(at[kRatio]), V(params.rho_bar));
-          return {rho * error(at), continues(at) * cut};
-        }
-      }
-      return {error(at), continues(at) * lam};
+      if (!params.off_policy) return {at[kError], continues(at) * lam};
+      const V cut = lam * min(V(at[kRatio]), V(params.c_bar));
+      // Retrace cuts by the next step's ratio, so the recursion carries each error times its own.
+      const V rho = params.retrace ? cut : min(V(at[kRatio]), V(params.rho_bar));
+      return {rho * at[kError], continues(at) * cut};
     }
   };
-
-  /// Writes `results(at)`, saturated.
-  template <class Run, class Results, class V = typename Run::Lanes>
-  RLGUARD_INLINE static void put(const Params& params, Run& run, Results results) {
-    const V largest(params.largest);
-    V squares(0);
-    run.each([&](auto& at) RLGUARD_ALWAYS {
-      const Array<V, 2> x = results(at);
-      at.add(squares, x[0] * x[0] + x[1] * x[1]);
-      at.put(0, x[0]);
-      at.put(1, x[1]);
-    });
-    if (!any(!(sqrt(squares) < largest))) return;
-    run.each_rarely([&](auto& at) {
-      const Array<V, 2> x = results(at);
-      at.saturated(abs(x[0]) > largest || abs(x[1]) > largest);
-      // Not `within` alone, which may lose a propagated NaN.
-      repeat<2>(
-          [&](int k) { at.put(k, select(abs(x[k]) > largest, within(x[k], largest), x[k])); });
-    });
-  }
 };
 
-/// For float32 data in float64, where nothing can overflow and one pass is enough.
-template <bool kGeneral>
-struct WidenedTrace : Trace<kGeneral>, Speculative {
-  using Base = Trace<kGeneral>;
-  static constexpr bool kWidens = true;
-
-  template <class V>
-  using Plan = Array<V, 1>;
-
-  template <class T, class W>
-  RLGUARD_INLINE static Plan<W> prepare(const TraceParams& /*params*/, const Array<W, 1>& in) {
-    return {Base::usable(in[0])};
-  }
-
-  template <class T, class W>
-  RLGUARD_INLINE static Plan<W> finish(const TraceParams& params, const Nothing<W>& /*state*/,
-                                       Row<WidenedTrace, W>& row) {
-    return prepare<T>(params, row.in);
-  }
-
+struct WidenedTrace : Widened<Trace> {
   template <class Run, class V>
-  RLGUARD_INLINE static void map(const TraceParams& params, const Plan<V>& bootstrap, Run& run) {
-    if (kGeneral && params.off_policy)
-      run.each([&](auto& at) RLGUARD_ALWAYS { Base::count_clamped(params, at); });
+  RLGUARD_INLINE static void map(const Params& params, const Plan<V>& bootstrap, Run& run) {
+    if (params.off_policy) run.each([&](auto& at) RLGUARD_ALWAYS { count_clamped(params, at); });
     const auto whole = [](V x) RLGUARD_ALWAYS { return x; };
-    const typename Base::template Recursion<V, decltype(whole)> recursion{params, whole};
-    recursion.solve(run, bootstrap[0], Base::kLogP);
-    Base::put(params, run, [&](auto& at) RLGUARD_ALWAYS { return recursion.results(at); });
+    const Recursion<V, decltype(whole)> recursion{params, whole};
+    recursion.solve(run, bootstrap[0], kLogP);
+    put(params, run, [&](auto& at) RLGUARD_ALWAYS { return recursion.results(at); });
   }
 };
 
@@ -216,7 +225,7 @@ RLGUARD_INLINE Peak<V> merge(const Peak<V>& a, const Peak<V>& b) {
 
 /// For any data. The results are linear in the rewards and values. So huge ones, whose partial sums
 /// could overflow, go through a recursion of their own in a smaller unit, and the two are added.
-struct SplitTrace : Trace<true> {
+struct SplitTrace : Trace {
   static constexpr int kHuge = kInputs + Trace::kTemps;
   static constexpr int kTemps = Trace::kTemps + 2;
   static constexpr int kCarries = 2 * Trace::kCarries;
@@ -275,6 +284,5 @@ struct SplitTrace : Trace<true> {
 }  // namespace rlguard::math
 
 namespace rlguard::formulas {
-using advantages =
-    math::FormulaList<math::WidenedTrace<false>, math::WidenedTrace<true>, math::SplitTrace>;
+using advantages = math::FormulaList<math::WidenedGae, math::WidenedTrace, math::SplitTrace>;
 }

@@ -10,6 +10,7 @@ namespace rlguard::math {
 struct SplitMass : Map {
   static constexpr int kInputs = 3;
   static constexpr int kOutputs = 3;
+  static constexpr bool kWidens = true;
 
   struct Params {
     double low, step;

@@ -9,6 +9,7 @@ namespace rlguard::math {
 /// The base of formulas that start from the moments of their one input.
 struct FromMoments : RowReduction {
   static constexpr int kInputs = 1;
+  static constexpr bool kAddsInBlocks = true;
   template <class V>
   using State = Moments<V>;
 
