@@ -43,12 +43,11 @@ const char* flags_rule(int argument) {
   }
 }
 
-void refuse_non_flags(std::string_view operation, const at::Tensor& flags, int argument,
-                      uint8_t* as_bool) {
+void refuse_non_flags(std::string_view operation, const at::Tensor& flags, int argument) {
   const at::Tensor own = own_elements(flags).cpu();
   TorchServices services(at::kCPU);
   if (kernels::are_flags({const_cast<void*>(own.const_data_ptr()), own.numel(), dtype_of(own)},
-                         services, as_bool))
+                         services))
     return;
   const std::string came =
       argument == Culprit::kTimeLimit

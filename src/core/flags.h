@@ -9,9 +9,8 @@ namespace rlguard::ops {
 at::Tensor non_flags(const at::Tensor& flags);
 
 /// Throws a ValueError that says what to pass. It waits for the tensor's device. `argument` is one
-/// of a kernels::Culprit's. Any `as_bool` receives the flags' own elements.
-void refuse_non_flags(std::string_view operation, const at::Tensor& flags, int argument,
-                      uint8_t* as_bool = nullptr);
+/// of a kernels::Culprit's.
+void refuse_non_flags(std::string_view operation, const at::Tensor& flags, int argument);
 
 /// What a wrong call of this kind must do instead, such as "mask must hold ...".
 const char* flags_rule(int argument);

@@ -39,6 +39,8 @@ struct FaultContext {
     int argument;
   };
   c10::SmallVector<Flags, 1> unchecked;  ///< See kernels::UncheckedFlags.
+  /// On the host: a wide mask that the first job is to check, so that it is read only once.
+  at::Tensor unchecked_mask;
 
   bool guards = false;  ///< The policy is "guard", and this is the forward pass.
   int log = 0;          ///< See kernels::FaultLogEntry, for this and the next.

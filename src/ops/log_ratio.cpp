@@ -10,7 +10,7 @@ Job log_ratio_job(const MaskedLogRatioCall& call) {
   return packed(call, {.guard = call.guard(),
                        .float64 = has_float64({call.log_p, call.log_q}),
                        .by_position = true,
-                       .mask = call.narrow_mask(call.log_p),
+                       .mask = call.mask(call.log_p),
                        .inputs = {call.log_p, call.log_q}});
 }
 

@@ -14,11 +14,11 @@ namespace {
 using Interval = math::CorrectionParams::Interval;
 
 template <class C>
-Job drift_job(const C& call, const at::Tensor& mask) {
+Job drift_job(const C& call) {
   return packed(call, {.guard = call.guard(),
                        .float64 = has_float64({call.log_probs, call.rollout_log_probs}),
                        .pooled = true,
-                       .mask = mask,
+                       .mask = call.mask(call.log_probs),
                        .inputs = {call.log_probs, call.rollout_log_probs},
                        .group = call.group()});
 }
@@ -95,7 +95,7 @@ math::CorrectionParams correction_params(const RolloutCorrectionCall& call) {
 }  // namespace
 
 Tensors forward(const RolloutCorrectionCall& call) {
-  Job job = drift_job(call, call.narrow_mask(call.log_probs));
+  Job job = drift_job(call);
   const math::CorrectionParams params = correction_params(call);
   add_row_outputs(job, math::CorrectionMetrics::kRowOutputs);
   Tensors results(job.row_outputs.begin(), job.row_outputs.end());
@@ -113,7 +113,7 @@ Tensors forward(const RolloutCorrectionCall& call) {
 
 Tensors forward(const RolloutMetricsCall& call) {
   constexpr int kFused = math::RolloutMetrics::kRowOutputs;
-  Job job = drift_job(call, call.mask(call.log_probs));
+  Job job = drift_job(call);
   add_row_outputs(job, kFused + 2);
   Tensors values(job.row_outputs.begin(), job.row_outputs.end());
   job.row_outputs.resize(kFused);

@@ -73,6 +73,8 @@ void Call::begin_backward(int64_t needs, int outputs,
 }
 
 void Call::end_forward(const at::Tensor& health) const {
+  if (faults_.unchecked_mask.defined())
+    refuse_non_flags(operation_, faults_.unchecked_mask, kernels::Culprit::kMask);
   if (faults_.guards && !health.is_meta()) track_faults(faults_, health);
 }
 
@@ -157,7 +159,7 @@ Input Call::per_token_or_row(Input input, const Input& data) const {
   return input;
 }
 
-at::Tensor Call::shaped_mask(const Input& data, bool per_row) const {
+at::Tensor Call::mask(const Input& data, bool per_row) const {
   const Input mask = tensor("mask", Kinds::kNumeric, mask_, 1);
   if (!mask.tensor.defined()) return {};
   if (!broadcasts_over(mask.tensor, data.tensor, data.tensor.dim() - (per_row ? 1 : 0))) {
@@ -166,34 +168,24 @@ at::Tensor Call::shaped_mask(const Input& data, bool per_row) const {
                          : "have the same size, or 1, in each dimension of",
                  data);
   }
-  return mask.tensor;
-}
-
-at::Tensor Call::mask(const Input& data, bool per_row) const {
-  at::Tensor given = shaped_mask(data, per_row);
-  if (given.defined()) check_flags(given, kernels::Culprit::kMask);
+  const at::Tensor& given = mask.tensor;
+  // With a group, the error has to come before the first collective.
+  if (given.element_size() >= 4 && reads_without_waiting(given) && !is_backward() && !has_group())
+    return faults_.unchecked_mask = given;
+  check_flags(given, kernels::Culprit::kMask);
   return given;
-}
-
-at::Tensor Call::narrow_mask(const Input& data) const {
-  at::Tensor given = shaped_mask(data, false);
-  if (!given.defined()) return given;
-  if (!reads_without_waiting(given) || given.element_size() < 4 || !given.is_contiguous() ||
-      is_backward()) {
-    check_flags(given, kernels::Culprit::kMask);
-    return given;
-  }
-  at::Tensor narrow = per_position(given, at::kBool);
-  refuse_non_flags(operation_, given, kernels::Culprit::kMask,
-                   static_cast<uint8_t*>(narrow.mutable_data_ptr()));
-  return narrow;
 }
 
 void Call::check_flags(const at::Tensor& flags, int argument) const {
   if (flags.is_meta() || !flags.is_signed() || flags.numel() == 0) return;
   if (!reads_without_waiting(flags))
     return faults_.unchecked.push_back({own_elements(flags), argument});
-  if (!is_backward()) refuse_non_flags(operation_, flags, argument);
+  if (is_backward()) return;
+  // A wrong mask would make the flags of its padding count.
+  if (faults_.unchecked_mask.defined())
+    refuse_non_flags(operation_, std::exchange(faults_.unchecked_mask, {}),
+                     kernels::Culprit::kMask);
+  refuse_non_flags(operation_, flags, argument);
 }
 
 double Call::number(std::string_view name, double value, const Range& range) const {

@@ -69,9 +69,6 @@ class Call {
 
   /// Undefined if there is none. With `per_row`, it lacks the data's last dimension.
   at::Tensor mask(const Input& data, bool per_row = false) const;
-  /// The same, but on the host a wide mask becomes bool as it is checked. That takes a byte for
-  /// each position, and saves reading it again.
-  at::Tensor narrow_mask(const Input& data) const;
   /// -1 if there is none.
   int64_t mask_rank() const { return mask_.has_value() && mask_->defined() ? mask_->dim() : -1; }
   /// Refuses a mask or episode flags that are none; on a device, leaves that to the call's kernels.
@@ -113,8 +110,6 @@ class Call {
   std::string_view on_nonfinite_;
 
  private:
-  at::Tensor shaped_mask(const Input& data, bool per_row) const;
-
   mutable std::string_view operation_;
   mutable FaultContext faults_;
   mutable int first_log_ = 0;

@@ -7,6 +7,7 @@
 
 #include "backends/common/flags.h"
 #include "backends/portable/sampler.h"
+#include "core/flags.h"
 #include "core/lowering.h"
 #include "core/services.h"
 #include "runtime/faults.h"
@@ -44,6 +45,18 @@ bool gives_final_health(const Job& job) {
   const FaultContext* faults = job.guard.faults;
   return faults != nullptr && faults->guards && !faults->noted && job.guard.reports &&
          job.whole == nullptr && job.ranks() == 0;
+}
+
+/// Checks the call's mask if no job has, unless this one's kernel can do so as it reads.
+bool leaves_mask_to_kernel(const Job& job, const kernels::Launch& launch) {
+  if (job.guard.faults == nullptr) return false;
+  const at::Tensor mask = std::exchange(job.guard.faults->unchecked_mask, {});
+  if (!mask.defined()) return false;
+  if (mask.is_same(job.mask) && mask.sizes() == job.data().sizes() && mask.is_contiguous() &&
+      !job.order.defined() && launch.health != nullptr && !launch.in_place && !job.draws)
+    return true;
+  refuse_non_flags(job.guard.operation, mask, kernels::Culprit::kMask);
+  return false;
 }
 
 void launch_on(kernels::Backend::Kernel kernel, const Job& job, kernels::Launch launch) {
@@ -118,7 +131,10 @@ at::Tensor run_formula(const kernels::KernelTable& formula, const Job& job, cons
     if (!backend->on_host && gives_final_health(job)) {
       launch.fault_log = note_in_kernel(*job.guard.faults, *backend);
     }
+    launch.checks_mask = leaves_mask_to_kernel(job, launch);
     launch_on(job.draws ? backend->draw : backend->run, job, launch);
+    if (launch.checks_mask && launch.health[kernels::kCulprit] == kernels::Culprit::kWrongMask)
+      refuse_non_flags(job.guard.operation, job.mask, kernels::Culprit::kMask);
   } else {
     TORCH_CHECK_VALUE(formula.portable != nullptr, job.guard.operation, ": ", job.inputs[0].name,
                       " must be on a device that this loss was compiled for, but got ",

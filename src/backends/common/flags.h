@@ -31,7 +31,7 @@ struct UncheckedFlags {
   int argument;  ///< One of a Culprit's.
 };
 
-/// For flags in host memory. Any `as_bool` receives whether each is set.
-bool are_flags(const Flat& values, Services& services, uint8_t* as_bool = nullptr);
+/// For flags in host memory.
+bool are_flags(const Flat& values, Services& services);
 
 }  // namespace rlguard::kernels

@@ -24,6 +24,7 @@ enum HealthWord : uint8_t {
 /// A bad value. Keys order by index and then by argument, so the first is the minimum.
 struct Culprit {
   static constexpr int64_t kNone = INT64_MAX;
+  static constexpr int64_t kWrongMask = -1;  ///< See Launch::checks_mask.
   static constexpr int64_t kPerArgument = 8;
   static constexpr int64_t kPerIndex = 16 * kPerArgument;
   /// The arguments of a wrong call, which masks out the batch; those below them are in the Label.

@@ -104,6 +104,9 @@ struct Launch {
   bool in_place;     ///< An output is an input, so nothing may be mapped twice.
   bool by_position;  ///< The results do not depend on where rows end.
   bool revisits;     ///< The inputs were last read by a pass from the first row to the last.
+  /// On the host: if the mask holds what is no flag, the culprit is kWrongMask. The mask is
+  /// contiguous, of the data's shape, and has 32 or 64 bits.
+  bool checks_mask;
   math::Policy policy;
   /// If not 0, so many ranks merge their records of the pool, or else of each row, before these are
   /// finished. The health of a pool still counts this rank's positions alone.

@@ -2,37 +2,9 @@
 #pragma once
 
 #include "backends/cpu/convert.h"
+#include "backends/cpu/transpose.h"
 
 namespace rlguard::cpu::RLGUARD_TARGET {
-
-/// to[c * to_pitch + r] = from[r * from_pitch + c], in squares of four, of which the last overlap
-/// their neighbours. With fewer than four rows or columns they overhang, and the right values are
-/// written later.
-HWY_INLINE void transpose(const float* from, int64_t from_pitch, int rows, int columns, float* to,
-                          int64_t to_pitch) {
-  const int last_row = std::max(rows - 4, 0), last_column = std::max(columns - 4, 0);
-  for (int first_row = 0; first_row < rows; first_row += 4) {
-    for (int first_column = 0; first_column < columns; first_column += 4) {
-      const int r = std::min(first_row, last_row), c = std::min(first_column, last_column);
-      const float* in = from + r * from_pitch + c;
-      float* out = to + c * to_pitch + r;
-#if HWY_TARGET == HWY_SCALAR
-      for (int i = 0; i < 16; ++i) out[i / 4 * to_pitch + i % 4] = in[i % 4 * from_pitch + i / 4];
-#else
-      const hn::Full128<float> four;
-      const auto row = [&](int i) HWY_ATTR { return hn::LoadU(four, in + i * from_pitch); };
-      const auto left_01 = hn::InterleaveLower(four, row(0), row(1));
-      const auto left_23 = hn::InterleaveLower(four, row(2), row(3));
-      const auto right_01 = hn::InterleaveUpper(four, row(0), row(1));
-      const auto right_23 = hn::InterleaveUpper(four, row(2), row(3));
-      hn::StoreU(hn::ConcatLowerLower(four, left_23, left_01), four, out);
-      hn::StoreU(hn::ConcatUpperUpper(four, left_23, left_01), four, out + to_pitch);
-      hn::StoreU(hn::ConcatLowerLower(four, right_23, right_01), four, out + 2 * to_pitch);
-      hn::StoreU(hn::ConcatUpperUpper(four, right_23, right_01), four, out + 3 * to_pitch);
-#endif
-    }
-  }
-}
 
 /// Whole short rows that lie end to end. They are converted in that order, and transposed as
 /// floats.
@@ -65,12 +37,13 @@ class ShortRows {
     write(all_, size_, values_);
   }
 
-  HWY_INLINE void read_into(uint8_t* HWY_RESTRICT keep) {
-    read(all_, size_, keep);
+  HWY_INLINE bool read_into(uint8_t* HWY_RESTRICT keep) {
+    const bool good = read(all_, size_, keep);
     std::copy_n(keep, size_, values_);
     float lines[kSize];
     spread(lines);
     for (int i = 0, size = block_.lines * block_.pitch; i < size; ++i) keep[i] = lines[i] > 0;
+    return good;
   }
 
   HWY_INLINE void write_from(const uint8_t* used) {
@@ -127,7 +100,6 @@ void clear(T* values, int count) {
   for (int i = 0; i < count; i += kLanes<T>) Lanes<T>(0).stream(values + i);
 }
 
-/// To a buffer of the compute type, or of mask bytes.
 template <class T>
 void read_block(const Block& block, T* buffer) {
   if constexpr (sizeof(T) <= sizeof(float)) {
@@ -135,6 +107,14 @@ void read_block(const Block& block, T* buffer) {
   }
   each_line(block,
             [&](const Line& line, int at) HWY_ATTR { read(line, block.count, buffer + at); });
+}
+
+inline bool read_mask(const Block& block, uint8_t* keep) {
+  if (ShortRows::fill(block)) return ShortRows(block).read_into(keep);
+  bool good = true;
+  each_line(block, [&](const Line& line, int at)
+                       HWY_ATTR { good = read(line, block.count, keep + at) && good; });
+  return good;
 }
 
 template <class T>

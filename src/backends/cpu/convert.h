@@ -2,6 +2,7 @@
 // The plain loops here are left to the compiler, which vectorises them for the target.
 #pragma once
 
+#include "backends/common/flags.h"
 #include "backends/cpu/half.h"
 #include "backends/cpu/target.h"
 
@@ -154,15 +155,41 @@ inline void write(const Line& line, int count, const uint8_t* used) {
   scatter<uint8_t>(line, 0, count, used, [](uint8_t x) HWY_ATTR { return x != 0; });
 }
 
-inline void read(const Line& line, int count, uint8_t* keep) {
-  if (line.repeat > 1) {
-    read({line.data, line.dtype, line.step, nullptr}, (count + line.repeat - 1) / line.repeat,
-         keep);
-    return stretch(keep, count, line.repeat);
+template <class T>
+HWY_INLINE bool are_flags(const Line& line, int count) {
+  using V = Lanes<T>;
+  const auto* values = static_cast<const T*>(line.data);
+  const int direct = line.step == 1 ? count & -kLanes<T> : 0;
+  auto wrong = V(0) > V(0);
+  for (int i = 0; i < direct; i += kLanes<T>) {
+    const V x = V::load(values + i);
+    wrong = wrong || !(abs(nearest_integer(x)) - x == V(0));
   }
+  bool good = !any(wrong);
+  for (int i = direct; i < count; ++i) good = kernels::is_flag(values[i * line.step]) && good;
+  return good;
+}
+
+/// False if the mask has 32 or 64 bits, and a value that is no flag.
+inline bool read(const Line& line, int count, uint8_t* keep) {
+  if (line.repeat > 1) {
+    const bool good = read({line.data, line.dtype, line.step, nullptr},
+                           (count + line.repeat - 1) / line.repeat, keep);
+    stretch(keep, count, line.repeat);
+    return good;
+  }
+  bool good = true;
   kernels::visit_dtype(line.dtype, [&]<class Stored>(Stored) HWY_ATTR {
-    gather<Stored>(line, 0, count, keep, [](Stored x) HWY_ATTR { return kernels::is_nonzero(x); });
+    std::conditional_t<sizeof(Stored) == 8, int64_t, int> signs = 0;
+    gather<Stored>(line, 0, count, keep, [&](Stored x) HWY_ATTR {
+      if constexpr (std::is_integral_v<Stored> && sizeof(Stored) >= 4) signs |= x;
+      return kernels::is_nonzero(x);
+    });
+    good = signs >= 0;
+    if constexpr (std::is_floating_point_v<Stored>)
+      good = line.order != nullptr || are_flags<Stored>(line, count);
   });
+  return good;
 }
 
 }  // namespace rlguard::cpu::RLGUARD_TARGET

@@ -40,36 +40,16 @@ bool are_all_flags(const Stored* values, int64_t count) {
   }
 }
 
-/// Says whether all are flags. SSE2 can narrow an integer, but not compare one of 64 bits.
-template <class Stored>
-bool convert(const Stored* __restrict values, int64_t count, uint8_t* __restrict as_bool) {
-  if constexpr (std::is_integral_v<Stored>) {
-    Stored bits = 0;
-    for (int64_t i = 0; i < count; ++i) {
-      bits |= values[i];
-      as_bool[i] = static_cast<uint8_t>(values[i]);
-    }
-    if (bits == 0 || bits == 1) return true;
-  }
-  for (int64_t i = 0; i < count; ++i) as_bool[i] = is_nonzero(values[i]) ? 1 : 0;
-  return are_all_flags(values, count);
-}
-
 }  // namespace
 
-bool are_flags(const Flat& values, Services& services, uint8_t* as_bool) {
+bool are_flags(const Flat& values, Services& services) {
   constexpr int64_t kPart = 1 << 16;
   std::atomic<bool> good = true;
   const auto check = [&](int64_t first, int64_t last) {
     const int64_t begin = first * kPart, end = std::min(last * kPart, values.count);
     visit_dtype(values.dtype, [&]<class Stored>(Stored) {
-      constexpr int64_t kCached = 2048;
-      for (int64_t at = begin; at < end; at += kCached) {
-        const Stored* some = static_cast<const Stored*>(values.data) + at;
-        const int64_t count = std::min(kCached, end - at);
-        if (!(as_bool != nullptr ? convert(some, count, as_bool + at) : are_all_flags(some, count)))
-          good = false;
-      }
+      if (!are_all_flags(static_cast<const Stored*>(values.data) + begin, end - begin))
+        good = false;
     });
   };
   const int64_t parts = (values.count + kPart - 1) / kPart;

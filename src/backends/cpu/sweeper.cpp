@@ -222,8 +222,9 @@ auto Sweeper<T>::fit(const Window& window, Tile<T>& tile) const -> Window {
     kept.padded = (extent + 2 * lanes - 1) & (-2 * lanes);
     kept.count = std::min(window.count, kept.padded);
     // No run will pass here to do this.
-    for (int i = kept.padded; i < window.padded; i += kCacheLine)
-      fetch_far(address_of(tile.keep + i) + kMaskAhead);
+    const int wide = std::max(tile.mask_size, 1);
+    const uintptr_t next = wide > 1 ? tile.mask_source : address_of(tile.keep) + kMaskAhead;
+    for (int i = kept.padded * wide; i < window.padded * wide; i += kCacheLine) fetch_far(next + i);
   }
   tile.strips = tile.across ? window.padded / lanes : 1;
   tile.steps = tile.across ? even(window.lines) : kept.padded / lanes;
@@ -318,16 +319,20 @@ const uint8_t* Sweeper<T>::read_keep(const Window& window, Pass pass, int slot,
     std::memset(buffers_.keep, 0, window.padded);
     return buffers_.keep;
   }
+  const auto read = [&](const Block& from, uint8_t* to) {
+    if (!work_.target.read_mask(from, to) && launch_.checks_mask)
+      tally_.words[kernels::kCulprit] = kernels::Culprit::kWrongMask;
+  };
   if (!across && window.count == window.padded && mask.strides.step == 0 && !repeats(mask)) {
     uint8_t keeps = 1;
-    if (mask.present()) work_.target.read_mask({block(mask, window).first, 1}, &keeps);
+    if (mask.present()) read({block(mask, window).first, 1}, &keeps);
     if (keeps != 0) return kAllKept.data();
   }
   if (is_direct(mask, window, DType::kBool)) {
     return static_cast<const uint8_t*>(block(mask, window).first.data);
   }
   if (mask.present()) {
-    work_.target.read_mask(block(mask, window), buffers_.keep);
+    read(block(mask, window), buffers_.keep);
   } else {
     std::memset(buffers_.keep, 1, int64_t{window.lines} * window.padded);
   }

@@ -22,7 +22,7 @@ constexpr Toolkit<T> toolkit() {
 
 }  // namespace
 
-extern constinit const Target kTarget{toolkit<float>(), toolkit<double>(), read_block<uint8_t>,
+extern constinit const Target kTarget{toolkit<float>(), toolkit<double>(), read_mask,
                                       write_block<uint8_t>};
 
 }  // namespace rlguard::cpu::RLGUARD_TARGET

@@ -227,7 +227,8 @@ struct Toolkit {
 struct Target {
   Toolkit<float> float32;
   Toolkit<double> float64;
-  void (*read_mask)(const Block&, uint8_t* keep);
+  /// False if the mask has 32 or 64 bits, and a value that is no flag.
+  bool (*read_mask)(const Block&, uint8_t* keep);
   void (*write_mask)(const Block&, const uint8_t* used);
 };
 

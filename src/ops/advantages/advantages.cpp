@@ -118,7 +118,7 @@ Tensors run_trace(const C& call, const Input& values, const Input& given_bootstr
   Job job{.guard = call.guard(),
           .float64 = has_float64({rewards, values, log_probs, behavior, next_values, bootstrap}),
           .dim = dim,
-          .mask = call.narrow_mask(rewards),
+          .mask = call.mask(rewards),
           .inputs = {rewards, values}};
   const bool is_general = params.off_policy || params.has_next_values ||
                           terminated.tensor.defined() || params.steps > math::kMostStepsInPass ||

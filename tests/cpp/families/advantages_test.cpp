@@ -58,6 +58,14 @@ TEST_P(Scans, AFlagThatIsNoneIsRefused) {
   }
 }
 
+TEST_P(Scans, AWrongMaskIsBlamedBeforeTheFlagsOfItsPadding) {
+  const at::Tensor x = vec({1, 1, 1}), labels = vec({1, -100, 1}, at::kLong);
+  const at::Tensor done = vec({0, 1, 0}, at::kBool), never = vec({0, 0, 0}, at::kBool);
+  EXPECT_TRUE(is_refused([&] { return gae(x, x, labels, {.done = labels}); }, "mask must"));
+  EXPECT_TRUE(is_refused([&] { return gae(x, x, labels, {.done = done, .terminated = never}); },
+                         "mask must"));
+}
+
 TEST_P(Scans, ATimeLimitNeedsItsOwnNextValue) {
   const at::Tensor ones = vec({1, 1, 1}), values = vec({5, 5, 80}), zeros = vec({0, 0, 0});
   const at::Tensor done = vec({0, 1, 0}), last = vec({0, 0, 1});

@@ -214,6 +214,27 @@ TEST_P(Masks, ThatAreNoneAreRefusedOrMaskOutTheWholeBatch) {
   }
 }
 
+// The CPU's kernels check these as they read them.
+TEST_P(Masks, ThatAreWideAreRefusedWhereverTheWrongValueLies) {
+  if (!subject().on_host()) return;
+  const std::pair<at::ScalarType, double> wrong[] = {
+      {at::kLong, -0x1p32}, {at::kInt, -1},         {at::kFloat, 0x1p23 - 0.5}, {at::kFloat, kInf},
+      {at::kFloat, -2},     {at::kFloat, 0x1p-149}, {at::kDouble, kNan}};
+  int64_t turn = 0;
+  for (const Shape& shape : std::vector<Shape>{{1}, {40, 3}, {19, 57}, {2, 2100}}) {
+    Call call = call_of(shape);
+    const at::Tensor keeps = *call.mask;
+    call.data[0].fill_(kNan);  // The wrong call is named, and not this.
+    for (const auto& [dtype, value] : wrong) {
+      call.mask = keeps.to(dtype);
+      call.mask->flatten()[++turn * 613 % keeps.numel()].fill_(value);
+      call.policy = turn % 2 == 0 ? "raise" : "skip_row";
+      EXPECT_TRUE(contains(message_of<c10::ValueError>([&] { outcome_of(call); }), "mask must"))
+          << dtype << " " << value << " " << keeps.sizes();
+    }
+  }
+}
+
 TEST_P(Masks, DimensionsOfSizeOneBroadcast) {
   for (int broadcast = 1; broadcast < 8; ++broadcast) {
     Call call = call_of({3, 5, 11});
