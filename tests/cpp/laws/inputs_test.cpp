@@ -221,7 +221,7 @@ TEST_P(Masks, ThatAreWideAreRefusedWhereverTheWrongValueLies) {
       {at::kLong, -0x1p32}, {at::kInt, -1},         {at::kFloat, 0x1p23 - 0.5}, {at::kFloat, kInf},
       {at::kFloat, -2},     {at::kFloat, 0x1p-149}, {at::kDouble, kNan}};
   int64_t turn = 0;
-  for (const Shape& shape : std::vector<Shape>{{1}, {40, 3}, {19, 57}, {2, 2100}}) {
+  for (const Shape& shape : std::vector<Shape>{{1, 1}, {40, 3}, {19, 57}, {2, 2100}}) {
     Call call = call_of(shape);
     const at::Tensor keeps = *call.mask;
     call.data[0].fill_(kNan);  // The wrong call is named, and not this.
