@@ -98,16 +98,20 @@ Tensors forward(const RolloutCorrectionCall& call) {
   Job job = drift_job(call);
   const math::CorrectionParams params = correction_params(call);
   add_row_outputs(job, math::CorrectionMetrics::kRowOutputs);
-  Tensors results(job.row_outputs.begin(), job.row_outputs.end());
+  Tensors results{per_position(job.data(), compute_dtype(job)),
+                  per_position(job.data(), at::kBool)};
+  results.insert(results.end(), job.row_outputs.begin(), job.row_outputs.end());
+  const bool takes_two_passes = call.normalize || params.judges_rows();
+  if (!takes_two_passes) job.outputs = {results[0], results[1]};
   results.push_back(run<math::CorrectionMetrics>(job, params));
+  if (!takes_two_passes) return results;
 
   job.guard.reports = job.guard.raises = job.pooled = false;
   job.group = {};
   job.row_inputs = {call.normalize ? Input{job.row_outputs[0]} : constant(1)};
   job.row_outputs.clear();
-  job.outputs = {per_position(job.data(), compute_dtype(job)), per_position(job.data(), at::kBool)};
+  job.outputs = {results[0], results[1]};
   run<math::CorrectionWeights>(job, params);
-  results.insert(results.begin(), job.outputs.begin(), job.outputs.end());
   return results;
 }
 

@@ -14,7 +14,7 @@ RLGUARD_INLINE constexpr double inverse_factorial(int n) {
 /// The sum of y^(n - kFirst) / n! for n from kFirst to kLast. Two terms at a time, which halves the
 /// chain of dependent instructions.
 template <int kFirst, int kLast, class V>
-RLGUARD_INLINE V exp_series(V y) {
+RLGUARD_INLINE constexpr V exp_series(V y) {
   constexpr double kEven = inverse_factorial(kFirst);
   constexpr double kOdd = inverse_factorial(kFirst + 1);
   const V pair = V(kEven) + y * V(kOdd);

@@ -149,6 +149,8 @@ struct Formula {
   static constexpr bool kWidens = false;
   /// Its `reduce` adds up only through `each_in_blocks` or `each_rarely`, so a run may be long.
   static constexpr bool kAddsInBlocks = false;
+  /// The pass over a run during which the CPU fetches the next inputs. It should be a long one.
+  static constexpr int kFetchingPass = 0;
 
   struct Params {};
   /// What `reduce` gives. It needs a `merge(a, b)`.

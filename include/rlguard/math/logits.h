@@ -139,31 +139,76 @@ RLGUARD_INLINE Softmax<V> merge(const Softmax<V>& a, const Softmax<V>& b) {
           earlier_flaw(a.flaw, b.flaw)};
 }
 
-/// Of argument `k`. The run's maximum is taken first, so that each logit costs one exponential.
+/// A Softmax on its way through a run. The run's maximum is taken first, so that each logit costs
+/// one exponential.
+template <class T, class Logits, class V>
+class SoftmaxScan {
+ public:
+  /// Of argument `k`.
+  RLGUARD_INLINE SoftmaxScan(const Logits& logits, int k, V temperature, V lowest)
+      : logits_(logits),
+        k_(k),
+        lowest_(lowest),
+        highest_(-kInfinity),
+        sum_(0),
+        moment_(0),
+        weigher_{V(0), V(0), V(0), V(0)},
+        softmax_{V(0), temperature, V(0), V(0), no_flaw<V>()} {}
+
+  template <class At>
+  RLGUARD_INLINE void raise(At& at) {
+    at.raise(highest_, logits_.allowed(at));
+  }
+
+  RLGUARD_INLINE void fix_highest() {
+    softmax_.high = logits_.capped(highest_);
+    weigher_ = Weigher<V>::template of<T>(softmax_.high, softmax_.temperature, lowest_);
+  }
+
+  template <class At>
+  RLGUARD_INLINE void add(At& at) {
+    const V x = logits_.up_to(logits_.allowed(at), highest_, softmax_.high);
+    const V weight = weigher_.weight(x);
+    at.add(sum_, weight);
+    at.add(moment_, weight * unless(weigher_.drops(x), weigher_.exponent(x)));
+  }
+
+  RLGUARD_INLINE void close_block() {
+    softmax_.sum = softmax_.sum + sum_;
+    softmax_.moment = softmax_.moment + moment_ * V(kLogOfTwo);
+    sum_ = moment_ = V(0);
+  }
+
+  template <class Run>
+  RLGUARD_INLINE Softmax<V> result(Run& run) {
+    // +inf has been subtracted from itself.
+    if (any(is_nan(softmax_.moment))) softmax_.flaw = find_flaw(run, logits_, k_);
+    return softmax_;
+  }
+
+ private:
+  Logits logits_;
+  int k_;
+  V lowest_, highest_, sum_, moment_;
+  Weigher<V> weigher_;
+  Softmax<V> softmax_;
+};
+
+/// Several scans share their loops, so that memory is read all the while.
+template <class Run, class... Scans>
+RLGUARD_INLINE void scan_together(Run& run, Scans&... scans) {
+  run.each([&](auto& at) RLGUARD_ALWAYS { (scans.raise(at), ...); });
+  (scans.fix_highest(), ...);
+  run.each_in_blocks([&](auto& at) RLGUARD_ALWAYS { (scans.add(at), ...); },
+                     [&]() RLGUARD_ALWAYS { (scans.close_block(), ...); });
+}
+
 template <class Run, class Logits, class V>
 RLGUARD_INLINE Softmax<V> scan_softmax(Run& run, const Logits& logits, int k, V temperature,
                                        V lowest) {
-  V highest(-kInfinity);
-  run.each([&](auto& at) { at.raise(highest, logits.allowed(at)); });
-  Softmax<V> softmax{logits.capped(highest), temperature, V(0), V(0), no_flaw<V>()};
-  const auto weigher =
-      Weigher<V>::template of<typename Run::Real>(softmax.high, temperature, lowest);
-  V sum(0), moment(0);
-  run.each_in_blocks(
-      [&](auto& at) {
-        const V x = logits.up_to(logits.allowed(at), highest, softmax.high);
-        const V weight = weigher.weight(x);
-        at.add(sum, weight);
-        at.add(moment, weight * unless(weigher.drops(x), weigher.exponent(x)));
-      },
-      [&] {
-        softmax.sum = softmax.sum + sum;
-        softmax.moment = softmax.moment + moment * V(kLogOfTwo);
-        sum = moment = V(0);
-      });
-  // +inf has been subtracted from itself.
-  if (any(is_nan(softmax.moment))) softmax.flaw = find_flaw(run, logits, k);
-  return softmax;
+  SoftmaxScan<typename Run::Real, Logits, V> scan(logits, k, temperature, lowest);
+  scan_together(run, scan);
+  return scan.result(run);
 }
 
 }  // namespace rlguard::math

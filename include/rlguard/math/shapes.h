@@ -51,6 +51,7 @@ struct OverLogits : Shape, ReadsLogits {
 /// each. Its `each_rarely` may add up no more than one value.
 struct LogitReduction : OverLogits<RowReduction> {
   static constexpr bool kAddsInBlocks = true;
+  static constexpr int kFetchingPass = 1;
 };
 
 /// Makes a row's reduction map in its first pass, on the plan from `prepare`. The map is repeated

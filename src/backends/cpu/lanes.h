@@ -209,6 +209,15 @@ HWY_INLINE LaneMask<T> load_keep(const uint8_t* keep) {
   }
 }
 
+/// A byte of 1 or 0 for each lane.
+template <class T>
+HWY_INLINE void store_keep(LaneMask<T> mask, uint8_t* keep) {
+  const hn::RebindToUnsigned<Tag<T>> ints;
+  const hn::Rebind<uint8_t, Tag<T>> bytes;
+  const auto ones = hn::IfThenElseZero(hn::RebindMask(ints, mask.raw), hn::Set(ints, 1));
+  hn::StoreU(hn::TruncateTo(bytes, ones), bytes, keep);
+}
+
 /// The even and the odd values of two vectors' worth.
 HWY_INLINE void load_pairs(const double* from, Wide& even, Wide& odd) {
   hn::LoadInterleaved2(Tag<double>(), from, even.raw, odd.raw);

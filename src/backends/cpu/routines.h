@@ -199,7 +199,11 @@ struct Steps {
 
   /// Rare work adds up without blocks, so the masked path takes a long run in pieces.
   static constexpr int kMaskedSteps = math::IsLogitReduction<F> ? kLongRunSteps : kRunSteps;
-  static constexpr int kFastSteps = F::kAddsInBlocks ? kLongRunSteps : kRunSteps;
+  /// A map of logits adds nothing up, and has no constant inputs to fill a long buffer with.
+  static constexpr int kFastSteps = F::kAddsInBlocks ? kLongRunSteps
+                                    : math::IsMap<F> && std::derived_from<F, math::ReadsLogits>
+                                        ? kTileCapacity / kMaxLanes
+                                        : kRunSteps;
 
   HWY_INLINE static void take_run(const Launch& launch, Tile<T>& tile, Columns records,
                                   const MapArgs<T>& map_args, int origin, int first, int end) {

@@ -39,6 +39,8 @@ class Run {
   using Mask = MaskPair<T>;
   static constexpr bool kHasGap = kHasGapCheck<F>;
   static constexpr bool kHasChecks = !std::derived_from<F, math::ReadsLogits>;
+  /// Logits are masked by the row, and a scan meets the padding first.
+  static constexpr bool kFetchesMask = kHasChecks, kLeaps = kHasChecks && !math::IsScan<F>;
 
   class Position {
    public:
@@ -80,7 +82,7 @@ class Run {
       // The fast path's poison is 0, but the sum turns -0 into 0 as in any other run.
       const V value = kFastPath ? x + run_.poison_ : select(used(), x + run_.poison_, status());
       T* to = run_.outputs_[k] + index_;
-      if (!run_.streams_) return run_.store(value, to);
+      if (!run_.streams_[k]) return run_.store(value, to);
       value.first.stream(to);
       value.second.stream(to + kLanes<T>);
     }
@@ -108,7 +110,6 @@ class Run {
         origin_(origin),
         steps_(steps),
         across_(tile.across),
-        streams_(tile.streams),
         leap_(tile.leap),
         mask_size_(tile.mask_size),
         source_size_(tile.source_size),
@@ -134,6 +135,8 @@ class Run {
       outputs_[k] =
           F::kOutputs > 1 && tile.outputs[k] == nullptr ? nullptr : tile.outputs[k] + begin;
       sinks_[k] = tile.sinks[k] + fetched * sink_size_;
+      streams_[k] = tile.streams[k];
+      fetches_sinks_ = fetches_sinks_ || (outputs_[k] != nullptr && !streams_[k]);
     });
     // Tiles are aligned, so none straddles two blocks.
     constexpr int64_t kBlock = math::Place<V>::kBlock;
@@ -142,7 +145,7 @@ class Run {
     const Half offset =
         start + (tile.across ? Half(0) : Half::iota() + Half(first_step * kLanes<T>));
     first_ = {V(static_cast<double>(block)), {offset, offset + advance_.first * Half(0.5)}};
-    for (int64_t i = 0; !across_ && i < end_; i += kCacheLine)
+    for (int64_t i = 0; kFetchesMask && !across_ && i < end_; i += kCacheLine)
       fetch_far(address_of(keep_) + i + kMaskAhead);
     if constexpr (!kFastPath) screen(bad_fill);
   }
@@ -197,15 +200,19 @@ class Run {
   template <class Step>
   HWY_INLINE void recur(int k, V last, Step step) {
     Half x = take_carry(k, last);
-    for (int64_t i = end_ - 2 * pitch_; i >= 0; i -= 2 * pitch_) {
-      const Position at(*this, i, V(0));
-      prefetch(end_ - 2 * pitch_ - i);
-      const math::Affine<V> map = step(at);
-      const V offset = kFastPath ? map.offset : select(at.used(), map.offset, at.status());
-      const V gain = at.used_or(map.gain, V(1));
-      const Half second = step_back<T>({offset.second, gain.second}, x, across_);
-      at.store_temp(k, {step_back<T>({offset.first, gain.first}, x, across_), second});
-    }
+    const auto solve = [&](bool across) RLGUARD_ALWAYS HWY_ATTR {
+      for (int64_t i = end_ - 2 * pitch_; i >= 0; i -= 2 * pitch_) {
+        const Position at(*this, i, V(0));
+        prefetch(end_ - 2 * pitch_ - i);
+        const math::Affine<V> map = step(at);
+        const V offset = kFastPath ? map.offset : select(at.used(), map.offset, at.status());
+        const V gain = at.used_or(map.gain, V(1));
+        const Half second = step_back<T>({offset.second, gain.second}, x, across);
+        at.store_temp(k, {step_back<T>({offset.first, gain.first}, x, across), second});
+      }
+    };
+    // In a loop of its own, the powers of a constant gain are taken once.
+    kFastPath&& across_ ? solve(true) : solve(!kFastPath && across_);
     ++passes_;
     hand_on(k, x);
   }
@@ -358,9 +365,9 @@ class Run {
     // Only what a short run fetches is needed soon enough for the first-level cache.
     constexpr int kLocality = math::IsLogitReduction<F> ? kSecondLevel : kFirstLevel;
     // A scan's passes are each too short to hide the whole wait.
-    constexpr int kSecond = math::IsLogitReduction<F> || (math::IsScan<F> && kFastPath) ? 1 : 0;
-    if (passes_ == 0 && !streams_) fetch_all<kLocality>(sinks_, sink_size_, i);
-    if (passes_ != kSecond) return;
+    constexpr int kPass = math::IsScan<F> && kFastPath ? 1 : F::kFetchingPass;
+    if (passes_ == 0 && fetches_sinks_) fetch_all<kLocality>(sinks_, sink_size_, i);
+    if (passes_ != kPass) return;
     fetch_all<kLocality>(sources_, source_size_, i);
     fetch_mask(i);
   }
@@ -375,18 +382,19 @@ class Run {
   }
 
   HWY_INLINE void fetch_mask(int64_t i) const {
-    for (int64_t byte = 0; byte < 2 * kLanes<T> * mask_size_; byte += kCacheLine)
+    for (int64_t byte = 0; kFetchesMask && byte < 2 * kLanes<T> * mask_size_; byte += kCacheLine)
       fetch_far(mask_source_ + i * mask_size_ + byte);
   }
 
   template <int kLocality, size_t kCount>
   HWY_INLINE void fetch_all(const std::array<uintptr_t, kCount>& addresses, int64_t size,
                             int64_t i) const {
-    const uintptr_t offset = (i + (i >= turn_ ? leap_ : 0)) * size;
+    const uintptr_t offset = (i + (kLeaps && i >= turn_ ? leap_ : 0)) * size;
 #pragma GCC unroll 8
     for (const uintptr_t address : addresses) {
       fetch<kLocality>(address + offset);
-      if (sizeof(Half) == kCacheLine) fetch<kLocality>(address + offset + kCacheLine);
+      if (sizeof(Half) == kCacheLine && !F::kWidens)
+        fetch<kLocality>(address + offset + kCacheLine);
     }
   }
 
@@ -399,7 +407,7 @@ class Run {
   T* status_;
   const uint8_t* keep_;
   int origin_, steps_;
-  bool across_, streams_;
+  bool across_, streams_[F::kOutputs + 1];
   int64_t turn_, leap_;
   uintptr_t mask_source_;
   int64_t mask_size_, source_size_, sink_size_;
@@ -409,7 +417,7 @@ class Run {
   math::Counts<V> counts_;
   Half widest_gap_{0.0};
   int passes_ = 0, carries_ = 0;
-  bool checked_ = false;
+  bool fetches_sinks_ = false, checked_ = false;
   bool clean_ = true;
 };
 

@@ -96,17 +96,20 @@ void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns recor
                                     ? part.length
                                     : launch_.inputs[0].strides.rows[0];
     tile.leap = work_.formula.ahead > 0 && extent < part.length ? to_next_row - extent : 0;
+    // What is converted is needed a tile at a time.
+    const bool converts = tile.leap != 0 && launch_.inputs[0].dtype != kernels::kDTypeOf<T>;
+    ahead_ = converts ? static_cast<int>(std::min<int64_t>(stride, extent)) : work_.formula.ahead;
     tile.begun = false;
     for (int64_t passed = 0; passed < part.length; passed += stride) {
       const int64_t done = backward ? (part.length - 1) / stride * stride - passed : passed;
       const auto positions = static_cast<int>(std::min<int64_t>(stride, part.length - done));
       tile.first_position = part.begin + done;
-      tile.turn = extent - done - work_.formula.ahead;
+      tile.turn = extent - done - ahead_;
       window.position = row.begin + tile.first_position;
       window.lines = tile.across ? positions : 1;
       window.count = tile.across ? rows.count : positions;
       window.padded = (window.count + grain - 1) & -grain;
-      to_next_tile_ = window.lines * window.count;
+      to_next_tile_ = converts ? ahead_ : window.lines * window.count;
       if (backward && !tile.across) to_next_tile_ = done > 0 ? -stride : to_next_row + passed;
       if (is_solid)
         window.solid = static_cast<int>(std::clamp<int64_t>(extent - done, 0, positions));
@@ -123,8 +126,7 @@ auto Sweeper<T>::extent_of(const kernels::RowIndex& row, int64_t begin, int64_t 
     -> Extent {
   const Operand& mask = launch_.mask;
   if (mask.dtype != DType::kBool || mask.strides.step != 1 || launch_.geometry.order != nullptr ||
-      launch_.inputs[0].dtype != kernels::kDTypeOf<T> || length < kShortestTrimmed ||
-      length > INT32_MAX)
+      length < kShortestTrimmed || length > INT32_MAX)
     return {length};
   const uint8_t* keep = static_cast<const uint8_t*>(mask.data) + row.offset(mask.strides) + begin;
   const auto count = static_cast<int>(length);
@@ -141,20 +143,25 @@ void Sweeper<T>::visit(Pass pass, const Window& window, Tile<T>& tile, Columns r
   const Window kept = reuses_buffers_ ? window : load(pass, window, tile, map_args);
   const kernels::Geometry& geometry = launch_.geometry;
   const int64_t positions = geometry.length * (geometry.offsets != nullptr ? 1 : geometry.rows);
-  tile.streams = tile.maps && !launch_.in_place && positions * int64_t{sizeof(T)} >= kStreamedBytes;
+  const bool is_large = !launch_.in_place && positions * int64_t{sizeof(T)} >= kStreamedBytes;
   for (int k = 0; k < work_.formula.outputs; ++k) {
     const Operand& output = launch_.outputs[k];
     tile.sinks[k] = address_of(buffers_.outputs[k]);
+    tile.streams[k] = false;
     tile.outputs[k] =
         output.present() || work_.formula.outputs == 1 ? buffers_.outputs[k] : nullptr;
-    if (tile.outputs[k] == nullptr || !tile.maps) continue;
+    if (!output.present() || !tile.maps) continue;
     const Block target = block(output, window);
-    tile.streams = tile.streams && is_direct(output, window, kernels::kDTypeOf<T>) &&
-                   address_of(target.first.data) % kCacheLine == 0;
-    if (!output.present()) continue;
-    if (is_direct(output, window, kernels::kDTypeOf<T>))
+    if (is_direct(output, window, kernels::kDTypeOf<T>)) {
       tile.outputs[k] = static_cast<T*>(target.first.data);
-    tile.sinks[k] = upcoming(target, tile.outputs[k], work_.formula.ahead);
+      tile.streams[k] = is_large && address_of(target.first.data) % kCacheLine == 0;
+    }
+    if (!tile.streams[k]) tile.sinks[k] = upcoming(target, tile.outputs[k], ahead_);
+  }
+
+  if (tile.maps && !tile.across && launch_.valid.present() && launch_.valid.strides.step == 1) {
+    const uintptr_t valid = address_of(block(launch_.valid, window).first.data);
+    for (int i = 0; i < window.count; i += kCacheLine) fetch_far(valid + i);
   }
 
   work_.formula.visit(launch_, tile, records, map_args);
@@ -194,7 +201,7 @@ void Sweeper<T>::store(const Window& window, const Window& kept, const Tile<T>& 
                        const uint8_t* used) {
   for (int k = 0; k < work_.formula.outputs; ++k) {
     if (!launch_.outputs[k].present()) continue;
-    if (tile.streams) {
+    if (tile.streams[k]) {
       work_.toolkit.clear(tile.outputs[k] + kept.count, window.count - kept.count);
       continue;
     }
@@ -367,8 +374,7 @@ void Sweeper<T>::read_input(int k, const Window& window, Tile<T>& tile) {
       work_.toolkit.read(source, buffer);
       filled_[k].count = 0;
     }
-    const int ahead = work_.formula.ahead;
-    tile.sources[k] = upcoming(source, tile.inputs[k], ahead > 0 ? ahead : kTileCapacity);
+    tile.sources[k] = upcoming(source, tile.inputs[k], ahead_ > 0 ? ahead_ : kTileCapacity);
     return;
   }
   T value = static_cast<T>(input.fill);

@@ -109,6 +109,7 @@ class Sweeper {
   /// The first of the rows that the first pass has left whole in the buffers, or -1.
   int64_t held_rows_ = -1;
   int64_t to_next_tile_ = 0;  ///< In positions, if rows lie end to end.
+  int ahead_ = 0;             ///< How many values ahead this row's runs fetch.
   bool reuses_buffers_ = false;
 };
 

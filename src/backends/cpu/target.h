@@ -151,8 +151,8 @@ struct Tile {
   int mask_size;
   /// From position `turn` on, that would be padding, so `leap` positions are passed over.
   int64_t turn, leap;
-  bool streams;  ///< The outputs are too large to be worth caching.
-  T* status;     ///< Scratch.
+  bool streams[kernels::kMaxOutputs];  ///< The output is too large to be worth caching.
+  T* status;                           ///< Scratch.
 
   bool across;
   int slot;

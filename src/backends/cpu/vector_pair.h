@@ -117,6 +117,36 @@ HWY_INLINE VectorPair<double> exp2_normal(VectorPair<double> x) {
   return exp_normal(x * VectorPair<double>(math::kLogOfTwo));
 }
 
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+
+/// 2^(i / 32), which fill two registers.
+inline constexpr auto kRootsOfTwo = [] {
+  std::array<float, 32> roots{};
+  for (int i = 0; i < 32; ++i)
+    roots[i] = static_cast<float>(math::exp_series<0, 13>(i * math::kLogOfTwo / 32));
+  return roots;
+}();
+
+/// A table shortens the chain of dependent instructions, which is what sets the pace.
+HWY_INLINE VectorPair<float> exp2_normal(VectorPair<float> x) {
+  using V = Lanes<float>;
+  const hn::RebindToUnsigned<Tag<float>> ints;
+  const auto half = [&](V y) HWY_ATTR -> V {
+    const V rounded = y + V(kRounder<float> / 32);
+    const V f = y - (rounded - V(kRounder<float> / 32));
+    const auto bits = hn::BitCast(ints, rounded.raw);
+    const V root = hn::Vec<Tag<float>>{_mm512_permutex2var_ps(
+        V::load(kRootsOfTwo.data()).raw.raw, bits.raw, V::load(kRootsOfTwo.data() + 16).raw.raw)};
+    // A minimax fit of 2^f on |f| <= 1/64, within 5.4e-8.
+    const V power = root + (root * f) * (V(0.693157344) + f * V(0.240226507));
+    const auto exponent = hn::ShiftLeft<23>(hn::ShiftRight<5>(bits));
+    return hn::BitCast(Tag<float>(), hn::Add(hn::BitCast(ints, power.raw), exponent));
+  };
+  return {half(x.first), half(x.second)};
+}
+
+#else
+
 HWY_INLINE VectorPair<float> exp2_normal(VectorPair<float> x) {
   using V = VectorPair<float>;
   const V rounded = x + V(kRounder<float>);
@@ -126,5 +156,7 @@ HWY_INLINE VectorPair<float> exp2_normal(VectorPair<float> x) {
       V(0.240222424) + f * (V(0.0555073395) + f * (V(0.00967151765) + f * V(0.00132647355)));
   return times_power_of_two(V(1) + f * (V(0.693147004) + f * tail), rounded);
 }
+
+#endif
 
 }  // namespace rlguard::cpu::RLGUARD_TARGET

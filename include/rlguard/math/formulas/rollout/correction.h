@@ -1,5 +1,6 @@
-// Importance weights, rejection and the veto. One formula pools the metrics and the mean weight;
-// another then writes the weights and the mask.
+// Importance weights, rejection and the veto. One formula pools the metrics and the mean weight.
+// It writes the weights and the mask too, unless they depend on a row or the batch; then another
+// does.
 #pragma once
 
 #include "rlguard/math/formulas/rollout/metrics.h"
@@ -19,6 +20,10 @@ struct CorrectionParams : DriftParams {
   Interval kept;
   Interval limits;  ///< For the metrics.
   Interval rules[kScopes][kStatistics];
+
+  RLGUARD_INLINE bool judges_rows() const {
+    return sequence_level || rejects_rows || log_veto > -kInfinity;
+  }
 
   template <class V>
   RLGUARD_INLINE static MaskOf<V> outside(const Interval& interval, V x) {
@@ -103,6 +108,18 @@ RLGUARD_INLINE RowEvidence<V> scan_evidence(const CorrectionParams& params, Run&
   return row;
 }
 
+/// Writes the weight, which is `factor` times the token's own if it has one, and `trains` for a
+/// token that is not rejected.
+template <class Run, class V>
+RLGUARD_INLINE void put_weights(const CorrectionParams& params, V factor, V trains, Run& run) {
+  run.each([&](auto& at) {
+    const V y = params.log_ratio<V>(at);
+    at.put(0, params.sequence_level ? factor : params.weight(exp_normal(y)) * factor);
+    at.put(1, params.rejects_tokens ? unless(params.rejects_token<typename Run::Real>(y), trains)
+                                    : trains);
+  });
+}
+
 /// Of weights, and of the raw weights behind them.
 template <class V>
 struct WeightStats {
@@ -159,11 +176,12 @@ RLGUARD_INLINE BatchWeights<V> merge(const BatchWeights<V>& a, const BatchWeight
 }
 
 /// Inputs: log_probs, rollout_log_probs. Row outputs: the metrics, as their declaration lists
-/// them. The first is the divisor of the weights.
+/// them. The first is the divisor of the weights. Outputs, if wanted: those of CorrectionWeights.
 struct CorrectionMetrics : TotalReduction {
   static constexpr int kInputs = 2;
   static constexpr int kBehaviorInput = 1;
   static constexpr int kTemps = 1;
+  static constexpr int kOutputs = 2;
   static constexpr int kRowOutputs = 20;
   using Params = CorrectionParams;
 
@@ -217,6 +235,11 @@ struct CorrectionMetrics : TotalReduction {
             lowest,
             {out_of_band, rejected, one_if<W>(rejected > W(0)),
              one_if<W>(evidence.catastrophic > W(0)), evidence.catastrophic}};
+  }
+
+  template <class Run, class V>
+  RLGUARD_INLINE static void map(const Params& params, const Plan<V>& /*plan*/, Run& run) {
+    put_weights(params, V(1), V(1), run);
   }
 
   RLGUARD_INLINE static constexpr bool needs_values(const Params& /*params*/, int /*k*/) {
@@ -281,10 +304,8 @@ struct CorrectionWeights : RowReduction, Speculative {
 
   template <class Run, class V>
   RLGUARD_INLINE static State<V> reduce(const Params& params, const Plan<V>& /*plan*/, Run& run) {
-    const bool judges_rows =
-        params.sequence_level || params.rejects_rows || params.log_veto > -kInfinity;
-    return judges_rows ? scan_evidence(params, run)
-                       : from_fields<State<V>>([](int) { return V(0); });
+    return params.judges_rows() ? scan_evidence(params, run)
+                                : from_fields<State<V>>([](int) { return V(0); });
   }
 
   template <class T, class W>
@@ -300,13 +321,7 @@ struct CorrectionWeights : RowReduction, Speculative {
 
   template <class Run, class V>
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& plan, Run& run) {
-    run.each([&](auto& at) {
-      const V y = params.log_ratio<V>(at);
-      at.put(0, params.sequence_level ? plan.factor : params.weight(exp_normal(y)) * plan.factor);
-      at.put(1, params.rejects_tokens
-                    ? unless(params.rejects_token<typename Run::Real>(y), plan.trains)
-                    : plan.trains);
-    });
+    put_weights(params, plan.factor, plan.trains, run);
   }
 };
 

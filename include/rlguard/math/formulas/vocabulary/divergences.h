@@ -38,11 +38,13 @@ struct Normalizers : LogitReduction {
   template <class Run, class V>
   RLGUARD_INLINE static State<V> reduce(const Params& params, const Nothing<V>& /*plan*/,
                                         Run& run) {
-    const Softmax<V> p = scan_softmax(run, InputLogits{0}, 0, V(1), V(-params.largest_p));
     if constexpr (kSides == 2) {
-      return {p, scan_softmax(run, InputLogits{1}, 1, V(1), V(-params.largest_q))};
+      using Side = SoftmaxScan<typename Run::Real, InputLogits, V>;
+      Side p({0}, 0, V(1), V(-params.largest_p)), q({1}, 1, V(1), V(-params.largest_q));
+      scan_together(run, p, q);
+      return {p.result(run), q.result(run)};
     } else {
-      return p;
+      return scan_softmax(run, InputLogits{0}, 0, V(1), V(-params.largest_p));
     }
   }
 
@@ -69,16 +71,18 @@ class TokenPair {
   /// Halves of each side's `high` and log of `sum`, and the probability of each side's best token.
   struct Sides {
     Array<V, 4> halves;
+    Array<V, 2> bans;  ///< The highest logit that is one.
     V best_p, best_q;
 
-    RLGUARD_INLINE explicit Sides(const Array<V, 4>& given)
+    RLGUARD_INLINE Sides(const DivergenceParams& params, const Array<V, 4>& given)
         : halves(given),
+          bans{V(-params.largest_p), V(-params.largest_q)},
           best_p(exp_normal(V(-2) * given[1])),
           best_q(exp_normal(V(-2) * given[3])) {}
   };
 
-  RLGUARD_INLINE TokenPair(const DivergenceParams& params, const Sides& sides, V p_logit, V q_logit)
-      : p_allowed_(p_logit > V(-params.largest_p)), q_allowed_(q_logit > V(-params.largest_q)) {
+  RLGUARD_INLINE TokenPair(const Sides& sides, V p_logit, V q_logit)
+      : p_allowed_(p_logit > sides.bans[0]), q_allowed_(q_logit > sides.bans[1]) {
     const V p_gap = only(p_allowed_, p_logit * V(0.5) - sides.halves[0]);
     const V q_gap = only(q_allowed_, q_logit * V(0.5) - sides.halves[2]);
     const V lowest(-0.5 * kNormalExponent<T>), rate(2 * kLog2OfE);
@@ -101,9 +105,10 @@ class TokenPair {
   /// Half of p log(p / q) + q - p, which is never negative.
   RLGUARD_INLINE V half_kl() const {
     const MaskOf<V> close = p_allowed_ && q_allowed_ && abs(half_log_ratio_) < V(0.5);
-    const V y = half_log_ratio_ * V(-2);
-    const V near = p_ * (V(0.5) * y * y) * exp_series<2, sizeof(T) == 4 ? 11 : 19>(y);
-    const V far = V(0.5) * (q_ - p_) + p_ * half_log_ratio_;
+    const V log_ratio = half_log_ratio_ + half_log_ratio_, term = p_ * half_log_ratio_;
+    // The series is within 7e-7 in float32.
+    const V near = (term * log_ratio) * exp_series<2, sizeof(T) == 4 ? 9 : 19>(-log_ratio);
+    const V far = V(0.5) * (q_ - p_) + term;
     return select(p_allowed_ && !q_allowed_, V(kInfinity), select(close, near, far));
   }
 
@@ -155,13 +160,13 @@ struct Divergence : OverLogits<RowReduction> {
   RLGUARD_INLINE static State<V> reduce(const Params& params, const Plan<V>& halves, Run& run) {
     State<V> sums{V(0), V(0)};
     using Pair = TokenPair<typename Run::Real, V>;
-    const typename Pair::Sides sides(halves);
+    const typename Pair::Sides sides(params, halves);
     if (!params.jensen_shannon) {
-      run.each([&](auto& at) { at.add(sums.of_p, Pair(params, sides, at[0], at[1]).half_kl()); });
+      run.each([&](auto& at) { at.add(sums.of_p, Pair(sides, at[0], at[1]).half_kl()); });
       return sums;
     }
     run.each([&](auto& at) {
-      const Pair pair(params, sides, at[0], at[1]);
+      const Pair pair(sides, at[0], at[1]);
       const Array<V, 2> logs = pair.logs_over_mixture(params.beta);
       at.add(sums.of_p, pair.p() * logs[0]);
       at.add(sums.of_q, pair.q() * logs[1]);
@@ -206,10 +211,9 @@ struct DivergenceGradient : OverLogits<Map> {
   template <class Run, class V>
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& plan, Run& run) {
     using Pair = TokenPair<typename Run::Real, V>;
-    const typename Pair::Sides sides(plan.halves);
+    const typename Pair::Sides sides(params, plan.halves);
     const auto put_side = [&](auto& at, int k, V gradient) RLGUARD_ALWAYS {
-      const V lowest(k == 0 ? -params.largest_p : -params.largest_q);
-      at.put(k, only(at[k] > lowest, gradient) + plan.mark);
+      at.put(k, only(at[k] > sides.bans[k], gradient) + plan.mark);
     };
     const auto put = [&](auto& at, V of_p, V of_q) RLGUARD_ALWAYS {
       put_side(at, 0, of_p);
@@ -217,7 +221,7 @@ struct DivergenceGradient : OverLogits<Map> {
     };
     if (params.jensen_shannon) {
       return run.each([&](auto& at) {
-        const Pair pair(params, sides, at[0], at[1]);
+        const Pair pair(sides, at[0], at[1]);
         const Array<V, 2> logs = pair.logs_over_mixture(params.beta);
         put(at, pair.p() * (logs[0] - plan.of_p) * plan.incoming,
             pair.q() * (logs[1] - plan.of_q) * plan.incoming);
@@ -227,10 +231,10 @@ struct DivergenceGradient : OverLogits<Map> {
       return (pair.p() * pair.half_log_ratio() - pair.p() * plan.of_p) * plan.incoming * V(2);
     };
     if (params.q_is_constant) {
-      return run.each([&](auto& at) { put_side(at, 0, of_p(Pair(params, sides, at[0], at[1]))); });
+      return run.each([&](auto& at) { put_side(at, 0, of_p(Pair(sides, at[0], at[1]))); });
     }
     run.each([&](auto& at) {
-      const Pair pair(params, sides, at[0], at[1]);
+      const Pair pair(sides, at[0], at[1]);
       put(at, of_p(pair), (pair.q() - pair.p()) * plan.incoming);
     });
   }

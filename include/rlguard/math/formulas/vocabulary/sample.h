@@ -61,6 +61,7 @@ struct PlanDraws : LogitReduction {
   static constexpr int kInputs = 1;
   static constexpr int kRowInputs = 4;
   static constexpr int kRowOutputs = kDrawFields;
+  static constexpr int kFetchingPass = 0;
   using Params = SampleParams;
 
   template <class V>
