@@ -149,8 +149,6 @@ struct Formula {
   static constexpr bool kWidens = false;
   /// Its `reduce` adds up only through `each_in_blocks` or `each_rarely`, so a run may be long.
   static constexpr bool kAddsInBlocks = false;
-  /// The pass over a run during which the CPU fetches the next inputs. It should be a long one.
-  static constexpr int kFetchingPass = 0;
 
   struct Params {};
   /// What `reduce` gives. It needs a `merge(a, b)`.
@@ -161,6 +159,13 @@ struct Formula {
   using Plan = Nothing<V>;
 
   RLGUARD_INLINE static constexpr Domain domain(int /*input*/) { return Domain::kFinite; }
+
+  /// The pass over a run in which the CPU fetches ahead in input `k`, or for kInputs in the mask.
+  /// Memory should be busy in all the long ones. It only affects speed.
+  template <class Params>
+  RLGUARD_INLINE static constexpr int fetching_pass(const Params& /*params*/, int /*k*/) {
+    return 0;
+  }
 
   /// Whether "guard" makes row output `k` NaN if all kept positions were bad.
   template <class Params>

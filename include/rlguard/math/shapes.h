@@ -51,7 +51,11 @@ struct OverLogits : Shape, ReadsLogits {
 /// each. Its `each_rarely` may add up no more than one value.
 struct LogitReduction : OverLogits<RowReduction> {
   static constexpr bool kAddsInBlocks = true;
-  static constexpr int kFetchingPass = 1;
+
+  template <class Params>
+  RLGUARD_INLINE static constexpr int fetching_pass(const Params& /*params*/, int /*k*/) {
+    return 1;
+  }
 };
 
 /// Makes a row's reduction map in its first pass, on the plan from `prepare`. The map is repeated

@@ -152,7 +152,7 @@ struct Steps {
         [&](int i) HWY_ATTR { return order(map_args.plan[i]); });
     const typename F::Params params = params_of(launch);
 
-    Run<F, T, kFastPath> run(tile, origin, first_step, steps, poison,
+    Run<F, T, kFastPath> run(params, tile, origin, first_step, steps, poison,
                              V(math::bad_fill<F>(launch.policy)));
     auto record = math::zeroed<V, math::RowRecord<F, V>>();
     if constexpr (math::kReduces<F>) {

@@ -104,7 +104,8 @@ class Run {
 
   /// The steps from `first_step` on, of the strip that starts at element `origin` of
   /// the tile. Their number is even, but for kTakesOddSteps. Across rows, a run is the whole strip.
-  HWY_INLINE Run(const Tile<T>& tile, int origin, int first_step, int steps, V poison, V bad_fill)
+  HWY_INLINE Run(const typename F::Params& params, const Tile<T>& tile, int origin, int first_step,
+                 int steps, V poison, V bad_fill)
       : tile_(tile),
         status_(tile.status),
         origin_(origin),
@@ -130,6 +131,8 @@ class Run {
       inputs_[k] = tile.input(k, begin);
       sources_[k] = tile.sources[k] + fetched * source_size_;
     });
+    math::repeat<F::kInputs + 1>(
+        [&](int k) HWY_ATTR { fetching_passes_[k] = F::fetching_pass(params, k); });
     math::repeat<F::kTemps>([&](int k) HWY_ATTR { temps_[k] = tile.temps[k]; });
     math::repeat<F::kOutputs>([&](int k) HWY_ATTR {
       outputs_[k] =
@@ -359,24 +362,28 @@ class Run {
     if (!math::IsLogitReduction<F>) ++passes_;
   }
 
-  /// The hardware does not fetch while a pass works in the cache. A long run's first pass fetches
-  /// what its second will write, and that one the next run's inputs.
+  /// The hardware does not fetch while a pass works in the cache. The first pass fetches what is to
+  /// be written, and the formula says which ones fetch the inputs.
   HWY_INLINE void prefetch(int64_t i) const {
     // Only what a short run fetches is needed soon enough for the first-level cache.
-    constexpr int kLocality = math::IsLogitReduction<F> ? kSecondLevel : kFirstLevel;
-    // A scan's passes are each too short to hide the whole wait.
-    constexpr int kPass = math::IsScan<F> && kFastPath ? 1 : F::kFetchingPass;
-    if (passes_ == 0 && fetches_sinks_) fetch_all<kLocality>(sinks_, sink_size_, i);
-    if (passes_ != kPass) return;
-    fetch_all<kLocality>(sources_, source_size_, i);
-    fetch_mask(i);
+    constexpr int kLocality =
+        math::IsLogitReduction<F> || math::IsScan<F> ? kSecondLevel : kFirstLevel;
+    math::repeat<F::kOutputs>([&](int k) RLGUARD_ALWAYS HWY_ATTR {
+      if (passes_ == 0 && fetches_sinks_) fetch_step<kLocality>(sinks_[k], sink_size_, i);
+    });
+    math::repeat<F::kInputs>([&](int k) RLGUARD_ALWAYS HWY_ATTR {
+      if (passes_ == fetching_passes_[k]) fetch_step<kLocality>(sources_[k], source_size_, i);
+    });
+    if (passes_ == fetching_passes_[F::kInputs]) fetch_mask(i);
   }
 
   /// For a block of one of two passes, which share the fetching.
   HWY_INLINE void fetch_half(int64_t begin, int64_t end) const {
     for (int64_t i = (passes_ * end_ + begin) / 2; i < (passes_ * end_ + end) / 2;
          i += 2 * pitch_) {
-      fetch_all<kSecondLevel>(sources_, source_size_, i);
+      math::repeat<F::kInputs>([&](int k) RLGUARD_ALWAYS HWY_ATTR {
+        fetch_step<kSecondLevel>(sources_[k], source_size_, i);
+      });
       fetch_mask(i);
     }
   }
@@ -386,16 +393,11 @@ class Run {
       fetch_far(mask_source_ + i * mask_size_ + byte);
   }
 
-  template <int kLocality, size_t kCount>
-  HWY_INLINE void fetch_all(const std::array<uintptr_t, kCount>& addresses, int64_t size,
-                            int64_t i) const {
-    const uintptr_t offset = (i + (kLeaps && i >= turn_ ? leap_ : 0)) * size;
-#pragma GCC unroll 8
-    for (const uintptr_t address : addresses) {
-      fetch<kLocality>(address + offset);
-      if (sizeof(Half) == kCacheLine && !F::kWidens)
-        fetch<kLocality>(address + offset + kCacheLine);
-    }
+  template <int kLocality>
+  HWY_INLINE void fetch_step(uintptr_t first, int64_t size, int64_t i) const {
+    const uintptr_t address = first + (i + (kLeaps && i >= turn_ ? leap_ : 0)) * size;
+    fetch<kLocality>(address);
+    if (sizeof(Half) == kCacheLine && !F::kWidens) fetch<kLocality>(address + kCacheLine);
   }
 
   std::array<uintptr_t, F::kInputs> sources_;
@@ -406,6 +408,7 @@ class Run {
   const Tile<T>& tile_;
   T* status_;
   const uint8_t* keep_;
+  int fetching_passes_[F::kInputs + 1];
   int origin_, steps_;
   bool across_, streams_[F::kOutputs + 1];
   int64_t turn_, leap_;

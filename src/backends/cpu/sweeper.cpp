@@ -62,8 +62,8 @@ int count_empty_rows(const uint8_t* used, int count, int length) {
 }  // namespace
 
 template <class T>
-void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns records,
-                       const MapArgs<T>& map_args) {
+[[gnu::flatten]] void Sweeper<T>::sweep(Pass pass, const Rows& rows, int64_t chunk, Columns records,
+                                        const MapArgs<T>& map_args) {
   const int grain = work_.toolkit.lanes * (work_.schedule.across() ? 1 : 2);
   Tile<T>& tile = tile_;
   tile.across = work_.schedule.across();

@@ -86,6 +86,10 @@ struct WidenedGae : Widened<AdvantageScan> {
   static constexpr int kInputs = 3;
   static constexpr int kTemps = 1;
 
+  RLGUARD_INLINE static constexpr int fetching_pass(const Params& /*params*/, int k) {
+    return k == kBootstrap ? -1 : 1;
+  }
+
   template <class Run, class V>
   RLGUARD_INLINE static void map(const Params& params, const Plan<V>& bootstrap, Run& run) {
     const V gamma(params.gamma), lam(params.lam), rest(1 - params.lam);
@@ -126,6 +130,10 @@ struct Trace : AdvantageScan {
   static constexpr int kInputs = 8;
   static constexpr int kTemps = 3;
   static constexpr int kBehaviorInput = kLogQ;
+
+  RLGUARD_INLINE static constexpr int fetching_pass(const Params& /*params*/, int k) {
+    return k == kLogP || k == kLogQ ? 1 + k : k == kBootstrap ? -1 : 1 + k % 2;
+  }
 
  protected:
   template <class At, class V = LanesOf<At>>

@@ -190,6 +190,10 @@ struct CorrectionMetrics : TotalReduction {
   template <class V>
   using Total = BatchWeights<V>;
 
+  RLGUARD_INLINE static constexpr int fetching_pass(const Params& params, int k) {
+    return params.sequence_level ? 0 : (k == kInputs ? 2 : 1) + (params.rejects_tokens ? 1 : 0);
+  }
+
   template <class Run, class V>
   RLGUARD_INLINE static State<V> reduce(const Params& params, const Plan<V>& /*plan*/, Run& run) {
     State<V> row{scan_evidence(params, run), from_fields<WeightStats<V>>([](int) { return V(0); })};

@@ -69,6 +69,10 @@ struct RolloutMetrics : TotalReduction {
   static constexpr int kRowOutputs = 20;
   using Params = DriftParams;
 
+  RLGUARD_INLINE static constexpr int fetching_pass(const Params& /*params*/, int k) {
+    return k == kInputs ? 1 : 0;
+  }
+
   template <class V>
   using State = RowDrift<V>;
   template <class V>

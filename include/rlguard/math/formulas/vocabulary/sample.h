@@ -61,8 +61,11 @@ struct PlanDraws : LogitReduction {
   static constexpr int kInputs = 1;
   static constexpr int kRowInputs = 4;
   static constexpr int kRowOutputs = kDrawFields;
-  static constexpr int kFetchingPass = 0;
   using Params = SampleParams;
+
+  RLGUARD_INLINE static constexpr int fetching_pass(const Params& /*params*/, int /*k*/) {
+    return 0;
+  }
 
   template <class V>
   using State = LogitRange<V>;
