@@ -1,4 +1,5 @@
-// Sampling on the CPU: a thread draws from a whole row, in the compute type.
+// Sampling on the CPU: a thread draws from a whole row, or from many short ones, in the compute
+// type.
 #include "backends/common/draws.h"
 
 #include <memory>
@@ -10,8 +11,35 @@ namespace rlguard::cpu {
 namespace {
 
 template <class T>
-void draw_rows(const Toolkit<T>& toolkit, const Launch& launch, int64_t begin, int64_t end) {
+void draw_short_rows(const Target& target, const Toolkit<T>& toolkit, const Launch& launch,
+                     int64_t begin, int64_t end) {
+  const auto draws = std::make_unique<ShortDraws<T>>();
+  draws->tokens = static_cast<int>(launch.geometry.length);
+  const int64_t neighbours = launch.geometry.row_sizes[0];
+  for (int64_t first = begin; first < end; first += draws->rows) {
+    draws->rows = static_cast<int>(
+        std::min({end - first, neighbours - first % neighbours, int64_t{ShortDraws<T>::kRows}}));
+    const kernels::RowIndex index = launch.geometry.locate(first);
+    const auto of = [&](const kernels::Operand& x, int lines = 1) -> Block {
+      return {line_at(x, index.offset(x.strides), x.strides.rows[0]), draws->rows, lines,
+              x.strides.step, ShortDraws<T>::kRows};
+    };
+    toolkit.read(of(launch.inputs[0], draws->tokens), &draws->logits[0][0]);
+    for (int k = 0; k < math::kDrawFields; ++k)
+      toolkit.read(of(launch.row_outputs[k]), draws->plan[k]);
+    target.float64.read(of(launch.row_inputs[kernels::kRandomInput]), draws->randoms);
+    toolkit.draw_short(*static_cast<const math::SampleParams*>(launch.params), *draws);
+    toolkit.write(of(launch.row_outputs[kernels::kTokenOutput]), draws->drawn);
+    toolkit.write(of(launch.row_outputs[kernels::kLogProbOutput]), draws->log_probs);
+    toolkit.write(of(launch.row_outputs[kernels::kFloorOutput]), draws->floors);
+  }
+}
+
+template <class T>
+void draw_rows(const Target& target, const Toolkit<T>& toolkit, const Launch& launch, int64_t begin,
+               int64_t end) {
   const auto count = static_cast<int>(launch.geometry.length);
+  if (count <= ShortDraws<T>::kTokens) return draw_short_rows(target, toolkit, launch, begin, end);
   const int64_t room = count + 2 * kMaxLanes;
   const auto memory = std::make_unique_for_overwrite<T[]>(4 * room);
   const Candidates<T> row{&memory[0], &memory[room], count};
@@ -39,8 +67,8 @@ void draw_rows(const Toolkit<T>& toolkit, const Launch& launch, int64_t begin, i
 
 void draw(const Target& target, const Launch& launch, kernels::Services& services) {
   run(target, launch, services, [&](int64_t begin, int64_t end) {
-    launch.float64 ? draw_rows(target.float64, launch, begin, end)
-                   : draw_rows(target.float32, launch, begin, end);
+    launch.float64 ? draw_rows(target, target.float64, launch, begin, end)
+                   : draw_rows(target, target.float32, launch, begin, end);
   });
 }
 

@@ -4,6 +4,7 @@
 #include "backends/cpu/blocks.h"
 #include "backends/cpu/diagnosis.h"
 #include "backends/cpu/sampler.h"
+#include "backends/cpu/short_sampler.h"
 
 namespace rlguard::cpu::RLGUARD_TARGET {
 namespace {
@@ -17,6 +18,7 @@ constexpr Toolkit<T> toolkit() {
           clear<T>,
           diagnose<T>,
           Sampler<T>::draw,
+          ShortSampler<T>::draw,
           kernels::InstructionSet::RLGUARD_TARGET};
 }
 

@@ -209,6 +209,19 @@ struct Drawn {
   double floor;
 };
 
+/// Short rows to draw from, with a column for each.
+template <class T>
+struct ShortDraws {
+  static constexpr int kRows = 4 * kMaxLanes, kTokens = 32;
+
+  T logits[kTokens][kRows];
+  T plan[6][kRows];  ///< The fields of a math::Draw.
+  double randoms[kRows];
+  T weights[kTokens][kRows];                        ///< Scratch.
+  T drawn[kRows], log_probs[kRows], floors[kRows];  ///< Results.
+  int rows, tokens;
+};
+
 template <class T>
 struct Toolkit {
   int lanes;
@@ -221,6 +234,7 @@ struct Toolkit {
   /// `row` has room for a copy of `logits`, unless they are there already.
   Drawn (*draw)(const math::SampleParams&, const math::Draw<T>&, double uniform, const T* logits,
                 const Candidates<T>& row, const Candidates<T>& scratch);
+  void (*draw_short)(const math::SampleParams&, ShortDraws<T>&);
   kernels::InstructionSet set;
 };
 

@@ -160,6 +160,28 @@ TEST_P(Sample, InvertsLongContiguousRowsOfAnyShape) {
   }
 }
 
+TEST_P(Sample, InvertsManyShortRows) {
+  const int64_t rows = subject().slow ? 3 : 70;
+  size_t turn = 0;
+  for (const int64_t size : {1, 2, 3, 4, 18, 32, 33}) {
+    for (const Filters& filters : kFilters) {
+      const at::ScalarType dtype = kFloatingTypes[(turn++ + size) % 4];
+      const at::Tensor spread = normal({rows, size}, turn).mul(2);
+      const at::Tensor logits = place((turn % 3 == 0 ? spread.round() : spread).to(dtype));
+      expect_inverted(turn % 5 == 0 ? logits.t().contiguous().t() : logits, filters, turn);
+    }
+  }
+}
+
+TEST_P(Sample, ShortRowsMayLieApartInSeveralDimensions) {
+  const at::Tensor logits = place(normal({3, 80, 7}, 1).to(at::kFloat)).slice(1, 2, 77);
+  const Filters filters{.top_k = 5, .top_p = 0.9};
+  const Sampled apart = draw(logits, filters.options());
+  const Sampled flat = draw(logits.reshape({-1, 7}), filters.options());
+  EXPECT_TRUE(same_bits(apart.value.flatten(), flat.value));
+  EXPECT_TRUE(same_bits(apart.log_prob.flatten(), flat.log_prob));
+}
+
 TEST_P(Sample, LongRowsMayBeGreedyOrBad) {
   const at::Tensor logits = place(normal({6, 3001}, 1).to(at::kBFloat16));
   for (const int64_t token : {2900, 700, 701}) logits.select(1, token).fill_(9);
@@ -178,7 +200,6 @@ TEST_P(Sample, LongRowsMayBeGreedyOrBad) {
 }
 
 TEST_P(Sample, EachRowHasItsOwnSettings) {
-  const at::Tensor logits = place(normal({std::ssize(kFilters) + 2, 50}, 1).to(at::kFloat));
   std::vector<Filters> rows(std::begin(kFilters), std::end(kFilters));
   rows.insert(rows.begin() + 3,
               {{.temperature = 0, .top_p = 0.5}, {.temperature = -1, .top_k = -1}});
@@ -187,14 +208,17 @@ TEST_P(Sample, EachRowHasItsOwnSettings) {
     for (const Filters& row : rows) values.push_back(row.*setting);
     return vec(values, dtype);
   };
-  const Sampled mixed =
-      draw(logits, {column(&Filters::temperature, at::kFloat).unsqueeze(1),
-                    column(&Filters::top_k, at::kInt), column(&Filters::top_p, at::kDouble),
-                    column(&Filters::min_p, at::kFloat)});
-  for (int64_t row = 0; row < std::ssize(rows); ++row) {
-    const Sampled alike = draw(logits, rows[row].options());
-    EXPECT_TRUE(same_bits(mixed.value[row], alike.value[row])) << rows[row];
-    EXPECT_TRUE(same_bits(mixed.log_prob[row], alike.log_prob[row])) << rows[row];
+  for (const int64_t size : {9, 50}) {
+    const at::Tensor logits = place(normal({std::ssize(rows), size}, 1).to(at::kFloat));
+    const Sampled mixed =
+        draw(logits, {column(&Filters::temperature, at::kFloat).unsqueeze(1),
+                      column(&Filters::top_k, at::kInt), column(&Filters::top_p, at::kDouble),
+                      column(&Filters::min_p, at::kFloat)});
+    for (int64_t row = 0; row < std::ssize(rows); ++row) {
+      const Sampled alike = draw(logits, rows[row].options());
+      EXPECT_TRUE(same_bits(mixed.value[row], alike.value[row])) << rows[row];
+      EXPECT_TRUE(same_bits(mixed.log_prob[row], alike.log_prob[row])) << rows[row];
+    }
   }
 }
 
