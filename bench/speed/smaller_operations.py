@@ -162,6 +162,7 @@ HALF_MASKED_HEAD = _eager(
     _head,
     backward=True,
 )
+COPY = _eager("a plain copy", lambda data: (data.normal(),), torch.clone, torch.clone)
 RETURNS_ALONG = _eager(
     "discounted_returns",
     lambda data: (data.normal(), data.layout.dim),

@@ -38,6 +38,7 @@ class Sweep:
 
 
 TOKENS = Layout((512, 8192))
+TEN_TIMES = Layout((5120, 8192))
 ROWS = replace(TOKENS, dim=-1)
 COLUMNS = replace(TOKENS, dim=0)
 VERL_TOKENS = replace(TOKENS, mask_dtype=torch.int64)  # As verl holds it; its GAE refuses bool.
@@ -130,13 +131,14 @@ def dtypes(usual: Layout) -> list[Layout]:
 def all_layouts(usual: Layout) -> list[Layout]:
     masks = [replace(usual, mask_dtype=dtype) for dtype in (torch.int64, torch.float32)]
     nans = [replace(usual, nan_share=share) for share in (0.01, 0.5)]
-    others = [replace(usual, subnormal=True), replace(usual, shape=(5120, 8192))]
+    others = [replace(usual, subnormal=True), replace(usual, shape=TEN_TIMES.shape)]
     return [usual, *shapes(usual), *masks, *dtypes(usual), *nans, *others]
 
 
 LEADING_DIMENSION = [COLUMNS, replace(COLUMNS, shape=(2**20, 4))]
 
 SWEEPS = [
+    Sweep(small.COPY, [TOKENS, TEN_TIMES]),
     Sweep(ops.PPO, all_layouts(TOKENS)),
     Sweep(ops.MASKED_STATS, all_layouts(TOKENS)),
     Sweep(

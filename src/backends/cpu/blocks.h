@@ -81,7 +81,7 @@ HWY_INLINE void each_line(const Block& block, Move move) {
   if (block.lines == 1) return move(block.first, 0);
   const int64_t size = kernels::size_of(block.first.dtype);
   // Lines that lie far apart would each wait for memory.
-  constexpr int kLinesAhead = 12;
+  constexpr int kLinesAhead = 32;
   const int64_t fetched = block.first.step == 1 ? block.count * size : 0;
   Line line = block.first;
   const int64_t ahead = (block.falls ? -kLinesAhead : kLinesAhead) * block.gap * size;

@@ -139,7 +139,7 @@ class Run {
           F::kOutputs > 1 && tile.outputs[k] == nullptr ? nullptr : tile.outputs[k] + begin;
       sinks_[k] = tile.sinks[k] + fetched * sink_size_;
       streams_[k] = tile.streams[k];
-      fetches_sinks_ = fetches_sinks_ || (outputs_[k] != nullptr && !streams_[k]);
+      fetches_sinks_ = fetches_sinks_ || (tile.maps && outputs_[k] != nullptr && !streams_[k]);
     });
     // Tiles are aligned, so none straddles two blocks.
     constexpr int64_t kBlock = math::Place<V>::kBlock;

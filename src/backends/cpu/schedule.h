@@ -68,8 +68,11 @@ class Schedule {
 
     const int64_t panel_size = std::clamp(length * geometry_.rows / kEnoughTasks, kTaskSize,
                                           recurs ? kTaskSize : kLargestPanel);
-    const int64_t width = across_ ? width_across(length)
-                                  : std::clamp<int64_t>(panel_size / length, 1, kSlots / lanes);
+    // Rows that share their cache lines go to one thread, if they can be cut into chunks.
+    const int64_t fewest = rows_are_adjacent && !recurs && !ragged ? neighbours : 1;
+    const int64_t width =
+        across_ ? width_across(length)
+                : std::min<int64_t>(std::max(panel_size / length, fewest), kSlots / lanes);
     width_ = std::min({width, int64_t{kSlots}, neighbours});
     panels_per_line_ = divide_up(neighbours, width_);
     panels_ = panels_per_line_ * (geometry_.rows / neighbours);
