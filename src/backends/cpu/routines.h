@@ -199,7 +199,7 @@ struct Steps {
 
   /// Rare work adds up without blocks, so the masked path takes a long run in pieces.
   static constexpr int kMaskedSteps = math::IsLogitReduction<F> ? kLongRunSteps : kRunSteps;
-  /// A map of logits adds nothing up, and has no constant inputs to fill a long buffer with.
+  /// A map of logits adds nothing up, and seldom has a constant input to fill a long buffer with.
   static constexpr int kFastSteps = F::kAddsInBlocks ? kLongRunSteps
                                     : math::IsMap<F> && std::derived_from<F, math::ReadsLogits>
                                         ? kTileCapacity / kMaxLanes

@@ -215,7 +215,11 @@ class Run {
       }
     };
     // In a loop of its own, the powers of a constant gain are taken once.
-    kFastPath&& across_ ? solve(true) : solve(!kFastPath && across_);
+    if constexpr (kFastPath) {
+      across_ ? solve(true) : solve(false);
+    } else {
+      solve(across_);
+    }
     ++passes_;
     hand_on(k, x);
   }

@@ -152,6 +152,13 @@ TEST_P(Vocabulary, EqualRowsDoNotDivergeAndCloseOnesBarely) {
   EXPECT_TRUE(near(categorical_kl(vec({0, 0}), vec({kD, -kD})).value, {kD * kD / 2}, 1e-3));
 }
 
+TEST_P(Vocabulary, TheRoundingOfANormalizerAddsNothingToKl) {
+  // The sums of the two rows' weights lie on either side of a point halfway between two floats.
+  constexpr double kRare = -14.689623832702637, kStep = 9 * 0x1p-20;
+  const double kl = categorical_kl(vec({0, kRare}), vec({0, kRare + kStep})).value.item<double>();
+  EXPECT_NEAR(kl, std::exp(kRare) * kStep * kStep / 2, 1e-18);
+}
+
 TEST_P(Vocabulary, AnInfiniteKlSaturates) {
   const at::Tensor p = leaf(mat({{0, -200}, {0, -kInf}})), q = leaf(mat({{0, -kInf}, {0, 0}}));
   const Guarded out = categorical_kl(p, q);

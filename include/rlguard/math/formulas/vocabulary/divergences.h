@@ -162,7 +162,11 @@ struct Divergence : OverLogits<RowReduction> {
     using Pair = TokenPair<typename Run::Real, V>;
     const typename Pair::Sides sides(params, halves);
     if (!params.jensen_shannon) {
-      run.each([&](auto& at) { at.add(sums.of_p, Pair(sides, at[0], at[1]).half_kl()); });
+      run.each([&](auto& at) {
+        const Pair pair(sides, at[0], at[1]);
+        at.add(sums.of_p, pair.half_kl());
+        at.add(sums.of_q, pair.p() * pair.half_log_ratio());
+      });
       return sums;
     }
     run.each([&](auto& at) {
@@ -177,10 +181,17 @@ struct Divergence : OverLogits<RowReduction> {
   template <class T, class W>
   RLGUARD_INLINE static Plan<W> finish(const Params& params, const State<W>& sums,
                                        Row<Divergence, W>& row) {
-    const W value = params.jensen_shannon ? clamp(sums.of_p + sums.of_q, W(0), W(kLogOfTwo))
-                                          : saturate<T>(W(2) * sums.of_p, row.saturated);
     const W mark = only(is_nan(row.in[0]), W(kNan));
-    row.out = {value + mark, select(row.saturated > W(0), W(kInfinity), sums.of_p), sums.of_q};
+    if (params.jensen_shannon) {
+      row.out = {clamp(sums.of_p + sums.of_q, W(0), W(kLogOfTwo)) + mark, sums.of_p, sums.of_q};
+      return prepare<T>(params, row.in);
+    }
+    // Rounded normalisers leave q's total 2 * excess above p's, which adds excess^2 to the half.
+    // A large excess is only the rounding of a large divergence.
+    const W excess = sums.of_p - sums.of_q;
+    const W half = max(sums.of_p - only(abs(excess) < W(1e-4), excess * excess), W(0));
+    const W value = saturate<T>(W(2) * half, row.saturated);
+    row.out = {value + mark, select(row.saturated > W(0), W(kInfinity), half), W(0)};
     return prepare<T>(params, row.in);
   }
 };
