@@ -18,10 +18,11 @@ class KeptRows {
  public:
   explicit KeptRows(const Job& chunk) {
     if (!chunk.mask.defined() || !reads_without_waiting(chunk.mask)) return;
-    const at::Tensor kept = chunk.mask.nonzero().squeeze(1).contiguous();
+    const at::Tensor kept = chunk.mask.nonzero().squeeze(1);
     if (kept.numel() < chunk.mask.numel()) indices_ = kept;
   }
 
+  bool are_all() const { return !indices_.defined(); }
   at::Tensor of(const at::Tensor& all) const {
     return are_all() ? all : all.index_select(0, indices_);
   }
@@ -30,28 +31,7 @@ class KeptRows {
     are_all() ? all.copy_(kept) : all.index_copy_(0, indices_, kept.to(all.scalar_type()));
   }
 
-  /// As many of the first rows as are kept.
-  at::Tensor front(const at::Tensor& all) const {
-    return are_all() ? all : all.narrow(0, 0, indices_.numel());
-  }
-  /// Moves the kept rows of a contiguous matrix to its front, or back from there.
-  void gather(const at::Tensor& all) const {
-    for (int64_t i = 0; !are_all() && i < indices_.numel(); ++i) move(all, index(i), i);
-  }
-  void spread(const at::Tensor& all) const {
-    for (int64_t i = are_all() ? 0 : indices_.numel(); i-- > 0;) move(all, i, index(i));
-  }
-
  private:
-  bool are_all() const { return !indices_.defined(); }
-  int64_t index(int64_t i) const { return indices_.const_data_ptr<int64_t>()[i]; }
-
-  static void move(const at::Tensor& all, int64_t from, int64_t to) {
-    const int64_t bytes = all.size(1) * all.element_size();
-    auto* rows = static_cast<char*>(all.data_ptr());
-    if (from != to) std::copy_n(rows + from * bytes, bytes, rows + to * bytes);
-  }
-
   at::Tensor indices_;
 };
 
@@ -125,9 +105,8 @@ class LinearScoring {
       const KeptRows rows(chunk);
       const at::Tensor kept = rows.of(hidden.masked_fill(dropped, 0));
       const at::Tensor of_hidden = per_position(kept, dtype_).zero_();
-      rows.gather(of_logits);
       each_slab([&](auto slab) {
-        const at::Tensor part = slab(rows.front(of_logits), 1);
+        const at::Tensor part = rows.of(slab(of_logits, 1));
         if (sums[0].defined()) add_product(of_hidden, part, slab(weight_.tensor, 0), scale);
         if (sums[1].defined()) add_product(slab(sums[1], 0), part.t(), kept, scale);
       });
@@ -290,11 +269,13 @@ class LinearScoring {
         const KeptRows kept(chunk);
         const at::Tensor states = kept.of(part);
         each_slab([&](auto slab) {
-          const at::Tensor product = slab(kept.front(logits), 1);
+          const at::Tensor own = slab(logits, 1);
+          const at::Tensor product =
+              kept.are_all() ? own : own.new_empty({states.size(0), own.size(1)});
           set_product(product, states, slab(weight_.tensor, 0).t());
           refuse_bans(product);
+          kept.put(own, product);
         });
-        kept.spread(logits);
       }
       if (bias.defined())
         logits.add_(is_listed() ? bias.take(listed_ids(first, chunk)).view_as(logits) : bias);
