@@ -160,6 +160,7 @@ struct Formula {
 
   RLGUARD_INLINE static constexpr Domain domain(int /*input*/) { return Domain::kFinite; }
 
+  static constexpr int kNoPass = -1;
   /// The pass over a run in which the CPU fetches ahead in input `k`, or for kInputs in the mask.
   /// Memory should be busy in all the long ones. It only affects speed.
   template <class Params>

@@ -39,6 +39,7 @@ HWY_FLATTEN void diagnose(const Tile<T>& tile, const Routines<T>& formula, uint8
                                   math::in_domain(formula.domains[k], *tile.inputs[k]);
     if (is_good_constant || formula.domains[k] == math::Domain::kUnchecked) continue;
     with_screen(tile, formula, k, [&](auto first) HWY_ATTR {
+      // Backward, so that the shared vector is overwritten last.
       for (int i = count - kLanes<T>; i >= 0; i -= kLanes<T>)
         first(i, V::load(firsts + (i & index_mask))).store(firsts + i);
     });

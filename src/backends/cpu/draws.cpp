@@ -19,19 +19,18 @@ void draw_short_rows(const Target& target, const Toolkit<T>& toolkit, const Laun
   for (int64_t first = begin; first < end; first += draws->rows) {
     draws->rows = static_cast<int>(
         std::min({end - first, neighbours - first % neighbours, int64_t{ShortDraws<T>::kRows}}));
-    const kernels::RowIndex index = launch.geometry.locate(first);
-    const auto of = [&](const kernels::Operand& x, int lines = 1) -> Block {
-      return {line_at(x, index.offset(x.strides), x.strides.rows[0]), draws->rows, lines,
-              x.strides.step, ShortDraws<T>::kRows};
-    };
-    toolkit.read(of(launch.inputs[0], draws->tokens), &draws->logits[0][0]);
+    const Rows rows{first, draws->rows, launch.geometry.locate(first)};
+    const kernels::Operand& logits = launch.inputs[0];
+    toolkit.read({block_of(logits, rows).first, rows.count, draws->tokens, logits.strides.step,
+                  ShortDraws<T>::kRows},
+                 &draws->logits[0][0]);
     for (int k = 0; k < math::kDrawFields; ++k)
-      toolkit.read(of(launch.row_outputs[k]), draws->plan[k]);
-    target.float64.read(of(launch.row_inputs[kernels::kRandomInput]), draws->randoms);
+      toolkit.read(block_of(launch.row_outputs[k], rows), draws->plan[k]);
+    target.float64.read(block_of(launch.row_inputs[kernels::kRandomInput], rows), draws->randoms);
     toolkit.draw_short(*static_cast<const math::SampleParams*>(launch.params), *draws);
-    toolkit.write(of(launch.row_outputs[kernels::kTokenOutput]), draws->drawn);
-    toolkit.write(of(launch.row_outputs[kernels::kLogProbOutput]), draws->log_probs);
-    toolkit.write(of(launch.row_outputs[kernels::kFloorOutput]), draws->floors);
+    toolkit.write(block_of(launch.row_outputs[kernels::kTokenOutput], rows), draws->drawn);
+    toolkit.write(block_of(launch.row_outputs[kernels::kLogProbOutput], rows), draws->log_probs);
+    toolkit.write(block_of(launch.row_outputs[kernels::kFloorOutput], rows), draws->floors);
   }
 }
 

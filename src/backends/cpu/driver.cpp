@@ -140,11 +140,6 @@ class Worker {
   }
 
  private:
-  static Block block_of(const Operand& operand, const Rows& rows) {
-    return {line_at(operand, rows.index.offset(operand.strides), operand.strides.rows[0]),
-            rows.count};
-  }
-
   const Work<T>& work_;
   const Launch& launch_;
   const Routines<T>& formula_;

@@ -46,6 +46,12 @@ inline Line line_at(const kernels::Operand& operand, int64_t offset, int64_t ste
           operand.dtype, step, nullptr};
 }
 
+/// The first element of each row.
+inline Block block_of(const kernels::Operand& operand, const Rows& rows) {
+  return {line_at(operand, rows.index.offset(operand.strides), operand.strides.rows[0]),
+          rows.count};
+}
+
 template <class T>
 class Sweeper {
  public:

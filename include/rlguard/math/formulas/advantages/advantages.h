@@ -87,7 +87,7 @@ struct WidenedGae : Widened<AdvantageScan> {
   static constexpr int kTemps = 1;
 
   RLGUARD_INLINE static constexpr int fetching_pass(const Params& /*params*/, int k) {
-    return k == kBootstrap ? -1 : 1;
+    return k == kBootstrap ? kNoPass : 1;
   }
 
   template <class Run, class V>
@@ -132,7 +132,11 @@ struct Trace : AdvantageScan {
   static constexpr int kBehaviorInput = kLogQ;
 
   RLGUARD_INLINE static constexpr int fetching_pass(const Params& /*params*/, int k) {
-    return k == kLogP || k == kLogQ ? 1 + k : k == kBootstrap ? -1 : 1 + k % 2;
+    if (k == kBootstrap) return kNoPass;
+    // Only the ratios add passes beyond the third.
+    if (k == kLogP) return 3;
+    if (k == kLogQ) return 4;
+    return 1 + k % 2;
   }
 
  protected:

@@ -191,7 +191,9 @@ struct CorrectionMetrics : TotalReduction {
   using Total = BatchWeights<V>;
 
   RLGUARD_INLINE static constexpr int fetching_pass(const Params& params, int k) {
-    return params.sequence_level ? 0 : (k == kInputs ? 2 : 1) + (params.rejects_tokens ? 1 : 0);
+    if (params.sequence_level) return 0;
+    const int of_weights = params.rejects_tokens ? 2 : 1;
+    return k == kInputs ? of_weights + 1 : of_weights;
   }
 
   template <class Run, class V>

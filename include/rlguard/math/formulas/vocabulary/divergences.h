@@ -127,6 +127,7 @@ class TokenPair {
   V p_, q_, half_log_ratio_;
 };
 
+/// For KL, the halves of the sums of p log(p / q) + q - p, and of p log(p / q).
 template <class V>
 struct DivergenceSums {
   V of_p, of_q;
